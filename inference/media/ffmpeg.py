@@ -1,0 +1,36 @@
+"""Running the ffmpeg binary that imageio-ffmpeg ships."""
+
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import imageio_ffmpeg
+
+from inference.errors import InputError
+
+
+def command(arguments: Sequence[str]) -> list[str]:
+    """A command line that prints errors only and never reads the terminal."""
+    return [imageio_ffmpeg.get_ffmpeg_exe(), "-nostdin", "-loglevel", "error", *arguments]
+
+
+def file_url(path: Path) -> str:
+    """`path` in a form that ffmpeg cannot take for an option or a protocol."""
+    return f"file:{path.absolute()}"
+
+
+def reason(log: bytes, status: int) -> str:
+    """The first thing that ffmpeg complained of, without its `[demuxer @ 0x...]` prefix."""
+    lines = log.decode(errors="replace").strip().splitlines()
+    return re.sub(r"^(\[[^\]]*\] *)+", "", lines[0]) if lines else f"exit status {status}"
+
+
+def run(arguments: Sequence[str], failure: str, data: bytes = b"") -> bytes:
+    """Feed ffmpeg `data` and return its output. If it fails, raise `failure` followed by its reason."""
+    # In a session of its own, ffmpeg does not see the terminal's Ctrl-C: the caller decides what that means.
+    done = subprocess.run(command(arguments), input=data, capture_output=True, start_new_session=True)
+    # ffmpeg exits with 0 after some errors, such as a file that ends early.
+    if done.returncode or done.stderr:
+        raise InputError(f"{failure} (ffmpeg: {reason(done.stderr, done.returncode)})")
+    return done.stdout
