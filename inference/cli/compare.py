@@ -1,0 +1,65 @@
+"""Measure the PSNR and SSIM between two video files."""
+
+import argparse
+import itertools
+import json
+import statistics
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from inference.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("video", type=Path, metavar="A", help="a video file")
+    parser.add_argument("reference", type=Path, metavar="B", help="another, of the same size and length")
+    parser.add_argument(
+        "--chunk-frames", type=int, default=24, metavar="N", help="frames a chunk (default: %(default)s)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from inference.evaluation import metrics
+
+    # Two passes: the quick one finds a difference in length before the slow SSIM starts.
+    errors = [metrics.frame_error(a, b) for a, b in _frame_pairs(args.video, args.reference)]
+    psnr = metrics.psnr_from_errors(errors)
+    by_chunk = metrics.chunk_psnr_from_errors(errors, args.chunk_frames)
+    ssim = statistics.fmean(metrics.frame_ssim(a, b) for a, b in _frame_pairs(args.video, args.reference))
+
+    if args.json:
+        print(json.dumps({"frames": len(errors), "psnr": psnr, "ssim": ssim, "psnr_by_chunk": by_chunk}))
+        return
+    print(f"frames         {len(errors)}")
+    print(f"PSNR           {psnr:.2f} dB{'' if any(errors) else ' (identical)'}")
+    print(f"SSIM           {ssim:.4f}")
+    print(f"PSNR by chunk  {' '.join(f'{value:.2f}' for value in by_chunk)}")
+
+
+def _frame_pairs(first: Path, second: Path) -> Iterator[tuple["np.ndarray", "np.ndarray"]]:
+    from inference.media.video import iter_video
+
+    first_length = second_length = 0
+    with closing(iter_video(first)) as first_frames, closing(iter_video(second)) as second_frames:
+        for a, b in itertools.zip_longest(first_frames, second_frames):
+            first_length += a is not None
+            second_length += b is not None
+            if a is None or b is None:
+                continue
+            if a.shape != b.shape:
+                raise InputError(
+                    f"'{first}' is {a.shape[1]}x{a.shape[0]} and '{second}' is {b.shape[1]}x{b.shape[0]}. "
+                    "Compare videos of the same size."
+                )
+            yield a, b
+    if first_length != second_length:
+        raise InputError(
+            f"'{first}' has {first_length} frames and '{second}' has {second_length}. "
+            "Compare videos of the same length."
+        )
