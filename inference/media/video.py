@@ -17,7 +17,6 @@ from inference.media import ffmpeg
 from inference.media.image import MAX_PIXELS, check_fit, read_image
 
 _KEY, _DISCARD = 0x1, 0x4  # ffmpeg's packet flags
-_PICTURE = ("-map", "0:V:0")  # the first video stream that is not cover art
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,11 @@ def _unreadable(path: Path) -> str:
     return f"'{path}' is truncated, damaged or not a video. Give a complete mp4, mov, webm or GIF file"
 
 
+def _input(path: Path, seek: Sequence[str]) -> list[str]:
+    """Open the first video stream that is not cover art, on the file's own clock."""
+    return ["-xerror", "-copyts", "-fflags", "+genpts", *seek, "-i", ffmpeg.file_url(path), "-map", "0:V:0"]
+
+
 def _to_rgb(size: str) -> str:
     return f"scale={size}:flags=bicubic+accurate_rnd+full_chroma_int,format=rgb24"
 
@@ -115,7 +119,7 @@ def _is_cut_gif(path: Path) -> bool:
 
 def _list_packets(path: Path, seek: Sequence[str]) -> list[_Packet]:
     """The coded frames from the first key frame at `seek` onwards. Nothing is decoded."""
-    arguments = ["-xerror", "-copyts", *seek, "-i", ffmpeg.file_url(path), *_PICTURE, "-c", "copy"]
+    arguments = [*_input(path, seek), "-c", "copy"]
     listing = ffmpeg.run([*arguments, "-f", "framecrc", "-"], _unreadable(path)).decode()
     header = dict(re.findall(r"^#(\w+) 0: (\S+)", listing, re.MULTILINE))
     rows = re.findall(r"^0, *(-?\d+), *(-?\d+), *(\d+), *\d+, \w+(?:, F=(\w+))?", listing, re.MULTILINE)
@@ -126,7 +130,7 @@ def _list_packets(path: Path, seek: Sequence[str]) -> list[_Packet]:
     tick = float(Fraction(header["tb"]))
     packets = []
     for dts, pts, duration, flags in rows:
-        start = max(int(pts), int(dts))  # AVI has no display times, which ffmpeg lists as -2**63
+        start = max(int(pts), int(dts))  # ffmpeg lists a missing display time as -2**63
         end = start + max(int(duration), 1)
         packets.append(_Packet(int(dts) * tick, start * tick, end * tick, int(flags, 16) if flags else _KEY))
     return packets
@@ -153,7 +157,7 @@ def _seek_before(packets: Sequence[_Packet], seconds: float) -> list[str]:
 
 
 def _decode(path: Path, seek: Sequence[str], output: Sequence[str]) -> Generator[np.ndarray, None, None]:
-    arguments = ["-xerror", "-copyts", *seek, "-i", ffmpeg.file_url(path), *_PICTURE, *output]
+    arguments = [*_input(path, seek), *output]
     # PPM states each frame's size, which after rotation is not the size in the file's header.
     arguments += ["-fps_mode", "passthrough", "-c:v", "ppm", "-f", "image2pipe", "-"]
     count = 0
