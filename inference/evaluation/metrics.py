@@ -66,9 +66,7 @@ def chunk_psnr_from_errors(errors: Sequence[float], chunk_frames: int) -> list[f
     return [psnr_from_errors(errors[i : i + chunk_frames]) for i in range(0, len(errors), chunk_frames)]
 
 
-def paired_interval(
-    a: ArrayLike, b: ArrayLike | None = None, confidence: float = 0.95
-) -> tuple[float, float, float]:
+def paired_interval(a: ArrayLike, b: ArrayLike | None = None, confidence: float = 0.95) -> tuple[float, float, float]:
     """The mean of a - b (or of `a` alone) and the ends of its Student t interval.
 
     One sample says nothing about the spread, so both ends are then NaN.

@@ -60,9 +60,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
-        raise InputError(
-            f"The image array has shape {array.shape}. Give [height, width] or [height, width, 3 or 4]."
-        )
+        raise InputError(f"The image array has shape {array.shape}. Give [height, width] or [height, width, 3 or 4].")
     if array.dtype == np.uint8:
         return Image.fromarray(array)
     if array.dtype == np.uint16:

@@ -10,9 +10,7 @@ from inference.errors import InputError
 MAX_PROMPT_CHARS = 20_000  # about five times what the text encoder's 800 tokens hold
 MAX_FILE_BYTES = 64 * 2**20
 
-_CUE = re.compile(
-    r"(?:(?P<minutes>\d+):(?=[0-5]\d(?!\d)))?(?P<seconds>\d+(?:\.\d+)?)(?: ?s)?:?(?:\s+(?P<text>.*))?"
-)
+_CUE = re.compile(r"(?:(?P<minutes>\d+):(?=[0-5]\d(?!\d)))?(?P<seconds>\d+(?:\.\d+)?)(?: ?s)?:?(?:\s+(?P<text>.*))?")
 
 
 @dataclass(frozen=True)

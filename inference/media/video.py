@@ -56,9 +56,7 @@ def read_video_end(
         f"fps={fps}:start_time=0:round=up",  # frame k is the one on show at origin + k / fps
         _to_rgb("w=round(iw*sar):h=ih"),  # square pixels
     ]
-    decoded = _decode(
-        path, _seek_before(packets, origin), ["-vf", ",".join(filters), "-frames:v", str(count)]
-    )
+    decoded = _decode(path, _seek_before(packets, origin), ["-vf", ",".join(filters), "-frames:v", str(count)])
     return np.stack([read_image(frame, height, width, fit) for frame in decoded])
 
 

@@ -67,9 +67,7 @@ class VideoWriter:
             return
         _check_frames(frames, even=True)
         if self.frames_written and frames.shape[1:] != self._frame_shape:
-            raise InputError(
-                f"Frames of shape {frames.shape[1:]} follow frames of {self._frame_shape}. Keep one size."
-            )
+            raise InputError(f"Frames of shape {frames.shape[1:]} follow frames of {self._frame_shape}. Keep one size.")
         encoded = self._encode(frames)
         try:
             if self.frames_written:

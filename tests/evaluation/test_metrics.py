@@ -60,9 +60,7 @@ def test_clips_that_do_not_match_are_refused(metric, other, message):
 def test_paired_interval_follows_the_t_table():
     differences, baseline = np.array([1.0, 2, 3, 4, 5]), np.array([30.0, 10, 50, 20, 40])
     half = 2.7764 * math.sqrt(2.5 / 5)
-    assert paired_interval(baseline + differences, baseline) == pytest.approx(
-        (3, 3 - half, 3 + half), abs=1e-4
-    )
+    assert paired_interval(baseline + differences, baseline) == pytest.approx((3, 3 - half, 3 + half), abs=1e-4)
     half = 4.6041 * math.sqrt(2.5 / 5)
     assert paired_interval(differences, confidence=0.99) == pytest.approx((3, 3 - half, 3 + half), abs=1e-4)
 

@@ -1,0 +1,24 @@
+defaults:
+  - _self_
+  - model: nano
+  - reuse: none
+  - kv: native
+  - quant: none
+  - attention: auto
+  - denoiser: torch
+  - parallel: none
+  - preset: none
+
+# The model sets height, width, num_frames and num_inference_steps.
+seed: 0
+fps: 24
+alone_run: true # the distilled models' extra run of a nearly clean chunk
+fit: crop # or stretch: how an image or video of another aspect ratio is fitted
+prefix_frames: 32 # how much of a video's end is continued
+whole_noise: false # draw all the noise in one call on the device, as upstream does
+device: auto
+compile: false
+offload: false # stream the DiT's layers from host memory
+progress: true
+save_every_seconds: 60 # least time between saves of the state that --resume reads
+cache_dir: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/magiflow

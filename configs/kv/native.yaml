@@ -1,0 +1,2 @@
+_target_: inference.kv.compressor.Native
+budget: null

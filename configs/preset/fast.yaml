@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /reuse: forecast
+alone_run: false
+reuse:
+  plan: fast

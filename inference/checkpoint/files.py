@@ -1,0 +1,64 @@
+"""A folder of safetensors files: what its headers say, and its tensors."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from inference.errors import InputError
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is missing. Check the path, or download it again.") from error
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as JSON: {error}. Mend it, or download it again.") from error
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors spells it: BF16, F32, F8_E4M3."""
+
+
+class TensorFiles:
+    """`name`, or the shards that `name.index.json` lists. Opening reads the headers only."""
+
+    def __init__(self, folder: Path, name: str = "model.safetensors") -> None:
+        self.folder = folder
+        index = folder / f"{name}.index.json"
+        names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [name]
+        self._open = {folder / name: _open(folder / name) for name in names}
+        self.metadata: dict[str, str] = {}
+        self.stored: dict[str, Stored] = {}
+        for file, handle in self._open.items():
+            self.metadata |= handle.metadata() or {}
+            for key in handle.keys():  # noqa: SIM118 (a handle is no mapping)
+                header = handle.get_slice(key)
+                self.stored[key] = Stored(file, tuple(header.get_shape()), header.get_dtype())
+
+    def read(self, name: str, dtype: torch.dtype) -> Tensor:
+        """A view of the mapped file, or, if the stored dtype differs, a converted copy."""
+        mapped: Tensor = self._open[self.stored[name].file].get_tensor(name)
+        return mapped if mapped.dtype == dtype else self.borrow(name).to(dtype)
+
+    def borrow(self, name: str) -> Tensor:
+        """A view through a mapping of its own, whose pages leave the process when the view is dropped."""
+        return _open(self.stored[name].file).get_tensor(name)
+
+
+def _open(file: Path) -> Any:
+    if not file.is_file():
+        raise InputError(f"{file} is missing. Check the folder, or download it again.")
+    try:
+        return safe_open(file, framework="pt")
+    except SafetensorError as error:
+        raise InputError(f"{file} is truncated or damaged ({error}). Download it again.") from error

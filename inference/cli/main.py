@@ -1,0 +1,62 @@
+"""The `magiflow` command. Each subcommand's module has `configure(parser)` and `run(args)`."""
+
+import argparse
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+
+from inference.errors import InputError, MagiflowWarning
+from inference.version import VERSION
+
+COMMANDS = (
+    ("generate", "Generate a video from a prompt, with or without an image or a video to continue."),
+    ("plan", "Estimate memory and work for some settings, without loading any weights."),
+    ("sweep", "Measure the quality and cost of many settings, and write a report."),
+    ("compare", "PSNR and SSIM between two video files."),
+    ("calibrate", "Find the cheapest forecast plan that holds a PSNR."),
+    ("quantize", "Write a checkpoint with FP8, INT8 or INT4 linears."),
+    ("export", "Write the denoiser as an ONNX graph."),
+    ("magi", "Generate with MAGI-1's and FlowCache's own flags and configs."),
+    ("config", "Print every setting, as the given overrides resolve it."),
+)
+INTERRUPTED = 130
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    summaries = dict(COMMANDS)
+    parser = argparse.ArgumentParser(
+        prog="magiflow",
+        description="Generate video with MAGI-1.",
+        epilog="commands:\n" + "\n".join(f"  {name:<10} {summary}" for name, summary in summaries.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"magiflow {VERSION}")
+    parser.add_argument("command", choices=summaries, metavar="COMMAND")
+    name = parser.parse_args(arguments[:1]).command
+    # A parser of its own, because argparse's subparsers cannot take overrides on both sides of an option.
+    command = argparse.ArgumentParser(prog=f"magiflow {name}", description=summaries[name])
+    module = importlib.import_module(f"inference.cli.{name}")
+    module.configure(command)
+    command.set_defaults(run=module.run)
+    return command.parse_intermixed_args(arguments[1:])
+
+
+def _show_warning(message: Warning | str, *_: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parse(sys.argv[1:] if arguments is None else arguments)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", MagiflowWarning)
+        warnings.showwarning = _show_warning  # type: ignore[assignment]  # the documented hook; restored on exit
+        try:
+            args.run(args)
+        except InputError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return INTERRUPTED
+    return 0

@@ -1,0 +1,39 @@
+"""Prompts as T5 gets them: after the caption cleaner that MAGI-1 was trained with."""
+
+import re
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from inference.errors import InputError, MagiflowWarning
+
+MATERIAL_LOSS = 0.1
+"""The share of a prompt's letters and digits whose loss is worth a warning."""
+
+
+def clean_caption(text: str) -> str:
+    """The DeepFloyd cleaner, twice. diffusers has it as a method that reads only class attributes."""
+    from diffusers import PixArtAlphaPipeline
+
+    pipeline: Any = PixArtAlphaPipeline
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # BeautifulSoup remarks on text that looks like a file name
+        return str(pipeline._clean_caption(pipeline, pipeline._clean_caption(pipeline, text)))
+
+
+def clean_prompt(prompt: str, vocabulary: Collection[str] = ()) -> str:
+    """Refuses a prompt that cleaning empties, and warns of what the model will not get."""
+    cleaned = clean_caption(prompt)
+    before, after = (sum(map(str.isalnum, text)) for text in (prompt, cleaned))
+    if not after:
+        raise InputError(
+            f"Nothing is left of the prompt {prompt[:80]!r} after cleaning, which removes Chinese characters, "
+            "URLs and markup. Describe the video in English words."
+        )
+    if after < (1 - MATERIAL_LOSS) * before:
+        warnings.warn(f"Cleaning shortened the prompt to {cleaned!r}.", MagiflowWarning, stacklevel=2)
+    unknown = [word for word in dict.fromkeys(re.findall(r"\w+", cleaned)) if word not in vocabulary]
+    if vocabulary and unknown:
+        message = f"This model does not know {', '.join(unknown[:10])}. Its words are: {' '.join(vocabulary)}."
+        warnings.warn(message, MagiflowWarning, stacklevel=2)
+    return cleaned

@@ -1,0 +1,60 @@
+"""The DiT's dimensions, and the arithmetic that follows from them. Importing this does not load torch."""
+
+from dataclasses import dataclass
+
+LATENT_CHANNELS = 16
+SPACE_FACTOR = 8
+TIME_FACTOR = 4
+NULL_CAPTION_ROWS = 50
+
+
+@dataclass
+class DitShape:
+    """Field names are those of `model_config` in MAGI-1's JSON configs."""
+
+    num_layers: int
+    hidden_size: int
+    ffn_hidden_size: int
+    num_attention_heads: int
+    num_query_groups: int
+    kv_channels: int
+    caption_channels: int = 4096
+    caption_max_length: int = 800
+    cond_hidden_ratio: float = 0.25
+    gated_linear_unit: bool = False
+    half_channel_vae: bool = False
+    x_rescale_factor: float = 1.0
+    apply_layernorm_1p: bool = True
+    layernorm_epsilon: float = 1e-6
+    patch_size: int = 2
+
+    @property
+    def query_width(self) -> int:
+        return self.num_attention_heads * self.kv_channels
+
+    @property
+    def kv_width(self) -> int:
+        return self.num_query_groups * self.kv_channels
+
+    @property
+    def condition_width(self) -> int:
+        return int(self.hidden_size * self.cond_hidden_ratio)
+
+    @property
+    def channels(self) -> int:
+        return LATENT_CHANNELS * (2 if self.half_channel_vae else 1)
+
+    @property
+    def fc1_width(self) -> int:
+        return self.ffn_hidden_size * (2 if self.gated_linear_unit else 1)
+
+    def linear_flops(self, tokens: int, needs_velocity: bool) -> int:
+        """The layers' linears for one run. A run made for its K/V alone stops inside the last layer."""
+        before = 2 * (self.query_width + self.kv_width)
+        after = 2 * self.query_width + self.fc1_width + self.ffn_hidden_size
+        whole_layers = self.num_layers - (not needs_velocity)
+        return 2 * tokens * self.hidden_size * (before * self.num_layers + after * whole_layers)
+
+    def attention_flops(self, pairs: int) -> int:
+        """For so many pairs of a query token and a key token."""
+        return 4 * self.query_width * pairs

@@ -1,0 +1,85 @@
+"""Write nano in the release's layout, with a config in MAGI-1's own format beside it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.torch import save_file
+
+from inference.checkpoint.dit import release_tensors
+from inference.checkpoint.vae import WEIGHTS
+from inference.config.compose import compose
+from inference.config.settings import DISTILLED_WEIGHTS
+from inference.model.dit import MagiDiT
+from inference.model.shape import LATENT_CHANNELS, TIME_FACTOR
+from inference.model.vae import ViTVAE
+
+
+def write_vae(vae: ViTVAE, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: tensor.bfloat16() for name, tensor in vae.state_dict().items()}, folder / WEIGHTS)
+    ddconfig = asdict(vae.shape) | {"in_chans": 3, "conv_last_layer": True, "norm_code": False}
+    config = {"_class_name": "ViTVAE", "model_type": "vit", "ddconfig": ddconfig}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def write_dit(dit: MagiDiT, special: NDArray[np.float16], root: Path) -> None:
+    (root / DISTILLED_WEIGHTS).mkdir(parents=True, exist_ok=True)
+    tensors = release_tensors(dit.state_dict(), dit.shape)
+    stored = {name: tensor.bfloat16() if ".layers." in name else tensor for name, tensor in tensors.items()}
+    save_file(stored, root / DISTILLED_WEIGHTS / "model.safetensors")
+    np.savez(
+        root / "special_tokens.npz",
+        caption_token=special[:1],
+        logo_token=special[1:2],
+        other_tokens=special[2:],
+    )
+    (root / "config.json").write_text(json.dumps(_upstream_config(), indent=2) + "\n")
+
+
+def _upstream_config() -> dict[str, dict[str, object]]:
+    settings = compose(["model=nano"])
+    sampler = asdict(settings.model.sampler)
+    engine = {key: sampler.pop(key) for key in ("distill_nearly_clean_chunk_threshold", "shortcut_mode")}
+    return {
+        "model_config": {
+            "model_name": "videodit_ardf",
+            **asdict(settings.model.shape),
+            "params_dtype": "torch.float32",
+            "t_patch_size": 1,
+            "in_channels": LATENT_CHANNELS,
+            "out_channels": LATENT_CHANNELS,
+            "xattn_cond_hidden_ratio": 1.0,
+            "cond_gating_ratio": 1.0,
+        },
+        "runtime_config": {
+            **sampler,
+            "seed": settings.seed,
+            "num_frames": settings.num_frames,
+            "video_size_h": settings.height,
+            "video_size_w": settings.width,
+            "num_steps": settings.num_inference_steps,
+            "fps": settings.fps,
+            "load": "assets/nano",
+            "t5_pretrained": "assets/nano/t5",
+            "t5_device": "cpu",
+            "vae_pretrained": "assets/nano/vae",
+            "scale_factor": settings.model.vae["scale_factor"],
+            "temporal_downsample_factor": TIME_FACTOR,
+        },
+        "engine_config": {
+            **engine,
+            "distributed_backend": "nccl",
+            "distributed_timeout_minutes": 15,
+            "pp_size": 1,
+            "cp_size": 1,
+            "cp_strategy": "none",
+            "ulysses_overlap_degree": 1,
+            "fp8_quant": False,
+            "distill": True,
+            "kv_offload": False,
+            "enable_cuda_graph": False,
+        },
+    }

@@ -1,0 +1,71 @@
+"""Train nano, the built-in model, on clips that this script draws.
+
+python -m scripts.train_nano FOLDER                    # from nothing
+python -m scripts.train_nano FOLDER --carry-on         # more minutes for the DiT that is in FOLDER
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from inference.checkpoint.dit import load_dit
+from inference.checkpoint.files import TensorFiles
+from inference.checkpoint.locate import T5_FOLDER
+from inference.checkpoint.vae import load_vae
+from inference.config.settings import DISTILLED_WEIGHTS
+from inference.model.text import T5Encoder
+from inference.nano.scenes import CURTAIN_CAPTION, CurtainScene, MovingScene, moving_captions
+from scripts.nano_training.autoencoder import encode_curtain, encode_moving, train_vae
+from scripts.nano_training.denoiser import SHAPE, new_dit, train_dit
+from scripts.nano_training.examples import Examples
+from scripts.nano_training.release import write_dit, write_vae
+from scripts.nano_training.text import WIDTH, write_text_encoder
+
+MOVING_CLIPS = 6000
+CURTAIN_CLIPS = 4000
+SPECIAL_ROWS = 19
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train nano. Use the result with model.root=FOLDER.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--vae-minutes", type=float, default=2.5)
+    parser.add_argument("--dit-minutes", type=float, default=60)
+    parser.add_argument("--carry-on", action="store_true", help="start from the model in the folder")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    root, rng = args.folder, np.random.default_rng(args.seed)
+    if root.exists() != args.carry_on:
+        parser.error(f"{root} must be a new folder, or with --carry-on one that holds a model")
+
+    if not args.carry_on:
+        write_text_encoder(root / "t5" / T5_FOLDER)
+        write_vae(train_vae(args.vae_minutes, rng), root / "vae")
+        write_dit(new_dit(), rng.standard_normal((SPECIAL_ROWS, WIDTH)).astype(np.float16), root)
+    torch.manual_seed(args.seed)
+    vae, dit = load_vae(root / "vae", torch.float32), new_dit()
+    files = TensorFiles(root / DISTILLED_WEIGHTS)
+    dit.load_state_dict(load_dit(files, SHAPE, torch.float32, torch.device("cpu")).state_dict())
+    with np.load(root / "special_tokens.npz") as stored:
+        special = np.concatenate([stored[name] for name in ("caption_token", "logo_token", "other_tokens")])
+
+    captions = [*moving_captions(), CURTAIN_CAPTION]
+    rows = T5Encoder(str(root / "t5")).encode(captions, SHAPE.caption_max_length)
+    moving = [MovingScene.random(rng) for _ in range(MOVING_CLIPS)]
+    curtains = [CurtainScene.random(rng) for _ in range(CURTAIN_CLIPS)]
+    with torch.no_grad():
+        examples = Examples(
+            moving=[(scene, encode_moving(vae, scene)) for scene in moving],
+            curtains=[(scene, encode_curtain(vae, scene)) for scene in curtains],
+            embeddings=dict(zip(captions, rows, strict=True)),
+            null_row=dit.ends.null_rows[0],
+            special_rows=torch.from_numpy(special).float(),
+            rng=rng,
+        )
+    train_dit(dit, examples, args.dit_minutes, lambda: write_dit(dit, special, root))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import inference
+
+PARITY = Path(__file__).parent / "data" / "parity"
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def parity():
+    """The folder of the parity vectors."""
+    return PARITY
+
+
+@pytest.fixture(scope="session")
+def relative_error():
+    def error(got, expected):
+        assert got.shape == expected.shape
+        return ((got.cpu().double() - expected.cpu().double()).norm() / expected.double().norm()).item()
+
+    return error
+
+
+@dataclass
+class Case:
+    name: str
+
+    def __post_init__(self):
+        self.folder = PARITY / "cases" / self.name
+        self.info = json.loads((self.folder / "case.json").read_text())
+        self.tensors = load_file(self.folder / "tensors.safetensors")
+
+    def pipeline(self, *overrides):
+        return inference.load_magi_config(
+            self.folder / "config.json",
+            special_tokens=PARITY / "checkpoints" / "special_tokens.npz",
+            flags=self.info["flags"],
+            flowcache=self.info.get("flowcache"),
+            overrides=["progress=false", "device=cpu", *overrides],
+        )
+
+    def run(self, pipe=None):
+        return (pipe or self.pipeline())(
+            prompt_embeds=self.tensors["prompt_embeds"],
+            latents=self.tensors["noise"],
+            prefix_latents=self.tensors.get("prefix_latents"),
+            output_type="latent",
+        )
+
+
+@pytest.fixture(scope="session")
+def case():
+    """`case("distill_t2v")` has `.info`, `.tensors`, `.pipeline(*overrides)` and `.run(pipe)`."""
+    return Case
+
+
+@pytest.fixture(scope="session")
+def nano():
+    """Use `nano.variant(...)` for other settings: it shares the weights."""
+    return inference.load("progress=false", "device=cpu")
