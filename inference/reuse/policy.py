@@ -19,6 +19,8 @@ class Clock:
     """t at each of a chunk's own steps, and 1 after the last."""
     stage_steps: int
     guided: bool
+    jumps: tuple[int, ...] = ()
+    """The own steps at which the guidance changes, so that the velocity is not continuous."""
 
     @property
     def steps(self) -> int:

@@ -42,6 +42,13 @@ def pass_weights(schedule: Schedule, step: int, chunk: int) -> dict[Pass, float]
     return weights
 
 
+def guidance_jumps(schedule: Schedule) -> tuple[int, ...]:
+    """The own steps at which the passes' weights change, for a chunk in the middle of a video."""
+    chunk = schedule.prefix_chunks + schedule.sampler.window_size
+    weights = [pass_weights(schedule, schedule.entry(chunk) + own, chunk) for own in range(schedule.steps)]
+    return tuple(own for own in range(1, schedule.steps) if weights[own] != weights[own - 1])
+
+
 def clean_route(schedule: Schedule, chunk: int, kind: Pass = "clean") -> Route:
     return Route(chunk, kind, history=range(schedule.oldest_seen_clean(chunk), chunk))
 

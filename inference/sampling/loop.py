@@ -14,7 +14,7 @@ from inference.model.run import Caption, Denoiser, Positions, Route, Run
 from inference.model.shape import DitShape
 from inference.reuse.policy import Choice, Clock, Flight, Notes, ReusePolicy, Window
 from inference.sampling.captions import Captions
-from inference.sampling.guidance import Keeping, clean_route, plan_step
+from inference.sampling.guidance import Keeping, clean_route, guidance_jumps, plan_step
 from inference.sampling.noise import Noise
 from inference.sampling.schedule import Schedule
 
@@ -23,7 +23,7 @@ STARVED_ABOVE = 0.15
 
 
 def clock_of(schedule: Schedule) -> Clock:
-    return Clock(schedule.times, schedule.stage_steps, schedule.guided)
+    return Clock(schedule.times, schedule.stage_steps, schedule.guided, guidance_jumps(schedule))
 
 
 def keeping_of(policy: ReusePolicy, clock: Clock) -> Keeping:

@@ -1,0 +1,54 @@
+"""Forecast: a fixed plan of runs, with a predictor between them and a corrector after each."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from inference.config.settings import require
+from inference.reuse.plans import Offsets, Plan, is_nested, resolve
+from inference.reuse.policy import Choice, Clock, Flight, ReusePolicy, Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast(ReusePolicy):
+    """A skipped step extends the line through the last two runs' velocities, with its slope damped.
+
+    The next run then moves the latent to where interpolating between the two would have taken it.
+    """
+
+    plan: str | Plan = "balanced"
+    damping: float = 0.5
+
+    def __post_init__(self) -> None:
+        valid = isinstance(self.damping, int | float) and 0 <= self.damping <= 1
+        require(valid, f"reuse.damping={self.damping} must be from 0 to 1.")
+
+    def offsets(self, clock: Clock) -> Offsets:
+        return resolve(self.plan, clock.steps // clock.stage_steps, clock.stage_steps)
+
+    def check(self, clock: Clock) -> None:
+        self.offsets(clock)
+
+    def holds_kv(self, clock: Clock) -> bool:
+        return not is_nested(self.offsets(clock))
+
+    def choose(self, window: Window) -> list[Choice]:
+        offsets = self.offsets(window.clock)
+        places = (divmod(flight.step, window.clock.stage_steps) for flight in window.flights)
+        return [offset in offsets[stage] for stage, offset in places]
+
+    def advance(self, flight: Flight, velocity: Tensor | None, clock: Clock) -> Tensor:
+        notes, step, latent = flight.notes, flight.step, flight.latent
+        last = notes.get("last_run", 0)
+        elapsed = clock.times[step] - clock.times[last]
+        if velocity is None:
+            return latent + clock.size(step) * (notes["velocity"] + elapsed * notes["slope"])
+        if step == 0 or any(last < jump <= step for jump in clock.jumps):
+            notes["slope"] = 0.0
+        else:
+            slope = (velocity - notes["velocity"]) / elapsed
+            lever = sum(clock.size(skip) * (clock.times[skip] - clock.times[last]) for skip in range(last, step))
+            latent = latent + lever * (slope - notes["slope"])
+            notes["slope"] = self.damping * slope
+        notes["velocity"], notes["last_run"] = velocity, step
+        return latent + clock.size(step) * velocity

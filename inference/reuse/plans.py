@@ -1,0 +1,70 @@
+"""Forecast plans: the steps of each stage at which a chunk is run."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from types import MappingProxyType
+
+from inference.config.settings import require
+
+Plan = Sequence[int | Sequence[int]]
+"""For each stage, a count of runs or the steps that run, counted from the stage's start."""
+
+Offsets = tuple[tuple[int, ...], ...]
+
+NAMED_STAGES = 4
+NAMED = MappingProxyType(
+    {
+        "fast": {16: (1, 2, 2, 2), 32: (1, 2, 2, 3), 64: (1, 2, 3, 3)},
+        "balanced": {16: (2, 3, 3, 3), 32: (2, 4, 4, 4), 64: (2, 5, 5, 5)},
+    }
+)
+"""By name and step count. Tuned on nano."""
+
+
+def _spread(count: int, steps: int, among: Sequence[int]) -> tuple[int, ...]:
+    """So many of `among`, 0 included, as near to even spacing as they allow."""
+    chosen = [0]
+    for run in range(1, count):
+        free = [step for step in among[: len(among) - (count - 1 - run)] if step > chosen[-1]]
+        chosen.append(min(free, key=lambda step: abs(step - run * steps / count)))
+    return tuple(chosen)
+
+
+def _named(name: str, stages: int, stage_steps: int) -> Plan:
+    require(name in NAMED, f"reuse.plan={name} is not known. Use {', '.join(NAMED)}, or a list such as [1,2,2,3].")
+    require(
+        stages == NAMED_STAGES,
+        f"reuse.plan={name} is for a window of {NAMED_STAGES}, not {stages}. Find a plan with `magiflow calibrate`.",
+    )
+    nearest = min(NAMED[name], key=lambda steps: abs(steps - stages * stage_steps))
+    return [min(count, stage_steps) for count in NAMED[name][nearest]]
+
+
+def resolve(plan: str | Plan, stages: int, stage_steps: int) -> Offsets:
+    """A count picks its steps from those of the next stage where it can, so that the plan is nested."""
+    given = _named(plan, stages, stage_steps) if isinstance(plan, str) else plan
+    require(
+        isinstance(given, Sequence) and len(given) == stages,
+        f"reuse.plan={plan} needs one entry for each of the {stages} stages, such as {[1] * (stages - 1) + [2]}.",
+    )
+    offsets: list[tuple[int, ...]] = []
+    for entry in reversed(given):
+        if isinstance(entry, int):
+            require(
+                1 <= entry <= stage_steps,
+                f"reuse.plan={plan} has a count of {entry}. A stage has {stage_steps} steps: use 1 to {stage_steps}.",
+            )
+            among = offsets[0] if offsets and len(offsets[0]) >= entry else range(stage_steps)
+            offsets.insert(0, _spread(entry, stage_steps, among))
+        else:
+            require(
+                isinstance(entry, Sequence) and 0 in entry and all(step in range(stage_steps) for step in entry),
+                f"reuse.plan={plan} has the steps {entry}. List 0, and any others up to {stage_steps - 1}.",
+            )
+            offsets.insert(0, tuple(sorted(set(entry))))
+    return tuple(offsets)
+
+
+def is_nested(offsets: Offsets) -> bool:
+    """Whether, whenever a chunk runs, the older ones run too."""
+    return all(set(younger) <= set(older) for younger, older in pairwise(offsets))
