@@ -43,7 +43,7 @@ class Examples:
         """A moving shape. Long examples keep far-apart chunks, as a long or thinned history does."""
         rng = self.rng
         scene, frames = self.moving[int(rng.integers(len(self.moving)))]
-        clean = {2: rng.choice(2, p=[0.8, 0.2]), 5: rng.choice([0, 1, 1, 2])}.get(chunks, chunks - 4)
+        clean = {1: 0, 2: rng.choice(2, p=[0.8, 0.2]), 5: rng.choice([0, 1, 1, 2])}.get(chunks, chunks - 4)
         index = np.arange(chunks)
         if chunks > 5:
             span = rng.choice([clean - 1, 20, 60])
@@ -117,9 +117,10 @@ class Examples:
 
     def step(self) -> list[list[Example]]:
         """Groups of examples of equal length. Every step has the same sizes, so a layer compiles once."""
-        long = [self.curtain(12), self.bounce(12) if self.rng.random() < 0.6 else self.curtain(12)]
+        long = [self.curtain(12), self.bounce(12) if self.rng.random() < 0.8 else self.curtain(12)]
         return [
-            [self.bounce(2) for _ in range(14)],
-            [self.bounce(5) for _ in range(7)] + [self.curtain(5) for _ in range(5)],
+            [self.bounce(1) for _ in range(22)],  # the first chunk is the hardest: it has only the caption
+            [self.bounce(2) for _ in range(12)],
+            [self.bounce(5) for _ in range(6)] + [self.curtain(5) for _ in range(2)],
             long,
         ]
