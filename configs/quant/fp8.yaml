@@ -1,0 +1,2 @@
+defaults: [_calibrated, _self_]
+scheme: fp8

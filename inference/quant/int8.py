@@ -1,0 +1,78 @@
+"""INT8 weights and activations after smoothing, with a scale for each output channel and each token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from inference.checkpoint.layout import LinearSpec
+from inference.model.shape import DitShape
+from inference.quant.blocks import by_outputs, by_rows
+from inference.quant.scheme import TINY, InputStatistics, smoothing, split, stacked
+
+INT8_MAX = 127
+CUDA_LEAST_ROWS = 17
+
+
+def round_rows(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """x · factor as int8 codes, and a scale [rows, 1] that takes each row's peak to 127."""
+    scales = []
+
+    def rounded(rows: Tensor) -> Tensor:
+        values = rows.float() * factor
+        scales.append(values.abs().amax(1, keepdim=True).clamp_min_(TINY) / INT8_MAX)
+        return values.div_(scales[-1]).round_()
+
+    codes = by_rows(rounded, x, torch.int8)
+    return codes, torch.cat(scales)
+
+
+def integer_product(codes: Tensor, weight: Tensor) -> Tensor:
+    if codes.device.type == "cpu" or len(codes) >= CUDA_LEAST_ROWS:
+        return torch._int_mm(codes, weight.T)
+    return torch._int_mm(F.pad(codes, (0, 0, 0, CUDA_LEAST_ROWS)), weight.T)[: len(codes)]
+
+
+class Int8Linear(nn.Module):
+    smooth_scale: Tensor
+    weight: Tensor
+    weight_scale: Tensor
+
+    def __init__(self, weight: Tensor, weight_scale: Tensor, smooth_scale: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.register_buffer("weight_scale", weight_scale)
+        self.register_buffer("smooth_scale", smooth_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes, token_scale = round_rows(x.flatten(0, -2).contiguous(), self.smooth_scale.reciprocal())
+
+        def product(rows: slice) -> Tensor:
+            return integer_product(codes, self.weight[rows]).float().mul_(token_scale).mul_(self.weight_scale[rows])
+
+        return by_outputs(product, codes, len(self.weight), x.dtype).unflatten(0, x.shape[:-1])
+
+
+@dataclass(frozen=True)
+class Int8Format:
+    name = "int8"
+
+    def covers(self, linear: LinearSpec, shape: DitShape) -> bool:
+        return True
+
+    def tensors(self, linear: LinearSpec) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        return {
+            "weight": ((linear.outputs, linear.inputs), torch.int8),
+            "weight_scale": ((linear.outputs,), torch.float32),
+            "smooth_scale": ((linear.inputs,), torch.float32),
+        }
+
+    def build(self, parts: list[dict[str, Tensor]]) -> nn.Module:
+        return Int8Linear(stacked(parts, "weight"), stacked(parts, "weight_scale"), parts[0]["smooth_scale"])
+
+    def quantise(self, fused: Sequence[LinearSpec], weight: Tensor, inputs: InputStatistics) -> list[dict[str, Tensor]]:
+        smooth = smoothing(weight, inputs)
+        codes, scale = round_rows(weight, smooth)
+        return split(fused, {"weight": codes, "weight_scale": scale[:, 0]}, {"smooth_scale": smooth})
