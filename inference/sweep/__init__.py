@@ -1,0 +1,5 @@
+"""Reading what `magiflow sweep` measured. pandas loads with the first call."""
+
+from inference.sweep.results import load_results, summarise
+
+__all__ = ["load_results", "summarise"]

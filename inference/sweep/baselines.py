@@ -1,0 +1,62 @@
+"""The plain ways to save as much: fewer steps for reuse, and a window or the model's own reach for KV."""
+
+import math
+from dataclasses import replace
+
+from inference.config.settings import Settings
+from inference.model.shape import TIME_FACTOR
+from inference.sampling.guidance import Keeping, plan_step
+from inference.sampling.schedule import Schedule
+from inference.sweep.grid import LOSSY, Composer
+from inference.sweep.setting import Entry, Setting, without
+
+STORAGE_KEYS = ("budget", "bits", "group")
+"""Keys of `kv` that start so decide the history's bytes, and pass from a method to its window."""
+
+
+def step_unit(settings: Settings) -> int:
+    """The step counts that a model accepts are the multiples of this."""
+    sampler = settings.model.sampler
+    return math.lcm(sampler.window_size, len(sampler.noise2clean_kvrange) or 1)
+
+
+def _plain_runs(setting: Setting, steps: int) -> int:
+    settings, sampler = setting.settings, setting.settings.model.sampler
+    chunks = math.ceil(settings.num_frames / (TIME_FACTOR * sampler.chunk_width))
+    schedule = Schedule(sampler, steps, chunks, 0, setting.sees_all, settings.alone_run)
+    planned = (plan_step(schedule, step, schedule.in_flight(step), Keeping()) for step in range(schedule.total_steps))
+    return sum(map(len, planned))
+
+
+def fewer_steps(entry: Entry, runs_saved: float, composer: Composer) -> Entry | None:
+    """The fewest plain steps that save no more runs than the entry did. None if that is all of them."""
+    history = ["kv=full"] if entry.setting.sees_all else []
+    plain = composer([*without(entry.reference.overrides, *LOSSY), *history])
+    all_steps, unit = plain.settings.num_inference_steps, step_unit(plain.settings)
+    runs = _plain_runs(plain, all_steps) - runs_saved
+    for steps in range(unit, all_steps, unit):
+        if _plain_runs(plain, steps) >= runs - 1e-6:
+            overrides = [*without(plain.overrides, "num_inference_steps"), f"num_inference_steps={steps}"]
+            return replace(entry, setting=composer(overrides))
+    return None
+
+
+def _with_kv(entry: Entry, choice: str, composer: Composer) -> Setting:
+    """The entry's setting with another `kv`. A preset that chooses its own goes too."""
+    rest = without(entry.setting.overrides, "kv")
+    return composer([*(without(rest, *LOSSY) if composer(rest).sees_all else rest), f"kv={choice}"])
+
+
+def native(entry: Entry, composer: Composer) -> Entry:
+    return replace(entry, setting=_with_kv(entry, "native", composer))
+
+
+def window(entry: Entry, composer: Composer) -> Entry:
+    """A window without sinks, of the entry's budget and bits."""
+    plain, own = _with_kv(entry, "window", composer), entry.setting.settings.kv
+    sizes = [
+        f"kv.{key}={'null' if own[key] is None else own[key]}"
+        for key, default in plain.settings.kv.items()
+        if key.startswith(STORAGE_KEYS) and own.get(key, default) != default
+    ]
+    return replace(entry, setting=composer([*plain.overrides, *sizes]))

@@ -1,0 +1,81 @@
+"""What is refused before any weights load, beyond what composing refuses."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from inference.checkpoint.locate import BUILTIN, is_remote
+from inference.config.compose import instantiate
+from inference.config.settings import require
+from inference.errors import InputError
+from inference.resources import bundled
+from inference.sweep.setting import Case, Entry, Setting
+
+ONE_PROCESS = "inference.parallel.single.OneProcess"
+SAMPLED_BYTES = 2**18
+
+
+def _check_setting(setting: Setting) -> None:
+    from inference.kv.compressor import KVCompressor
+    from inference.pipeline import schedule_for
+    from inference.reuse.policy import ReusePolicy
+
+    settings = setting.settings
+    reuse, kv = instantiate(settings.reuse), instantiate(settings.kv)
+    require(isinstance(reuse, ReusePolicy), f"reuse={reuse!r} must be a ReusePolicy.")
+    require(isinstance(kv, KVCompressor), f"kv={kv!r} must be a KVCompressor.")
+    schedule_for(settings, reuse, kv, chunks=1)
+
+
+def check_entries(entries: Sequence[Entry], cases: Sequence[Case]) -> None:
+    settings = {setting.id: setting for entry in entries for setting in (entry.setting, entry.reference)}
+    recall = cases[0].clip is not None
+    for setting in settings.values():
+        model = setting.settings.model
+        require(
+            setting.settings.parallel["_target_"] == ONE_PROCESS,
+            "A sweep runs each job in one process. Leave out parallel=, and spread jobs with hydra/launcher=.",
+        )
+        require(
+            not recall or (model.name.startswith("nano") and setting.settings.height == setting.settings.width == 64),
+            f"--recall is a test of nano at 64x64, not of {model.name} at "
+            f"{setting.settings.width}x{setting.settings.height}. Give --prompts.",
+        )
+    for setting in settings.values():
+        try:
+            _check_setting(setting)
+        except InputError as error:
+            raise InputError(f"With {' '.join(setting.overrides) or 'the defaults'}: {error}") from error
+
+    from inference.request import make_request
+
+    for reference in {entry.reference.id: entry.reference for entry in entries}.values():
+        for prompt in dict.fromkeys(case.prompt for case in cases):
+            make_request(reference.settings, prompt)
+
+
+def _fingerprint(location: str) -> str:
+    """Of each weights file's size and last bytes, so that it takes no time at any size."""
+    builtin = location.startswith(BUILTIN)
+    root = bundled("assets") / location.removeprefix(BUILTIN) if builtin else Path(location).expanduser()
+    digest = hashlib.sha256()
+    for path in sorted(root.rglob("*.safetensors")):
+        with path.open("rb") as file:
+            digest.update(str(file.seek(max(0, file.seek(0, os.SEEK_END) - SAMPLED_BYTES))).encode())
+            digest.update(file.read())
+    return digest.hexdigest()[:16]
+
+
+def fingerprints(entries: Sequence[Entry]) -> dict[str, str]:
+    """For each local DiT and VAE that the entries use."""
+    locations = set()
+    for setting in (setting for entry in entries for setting in (entry.setting, entry.reference)):
+        model = setting.settings.model
+        variant = f"{model.weights}/{model.weights_folder}"
+        is_parent = model.weights.startswith(BUILTIN) or Path(variant).expanduser().is_dir()
+        locations |= {variant if is_parent else model.weights, model.vae.get("path", "")}
+    local = (place for place in locations if place and not is_remote(place))
+    return {
+        place: _fingerprint(place) for place in local if place.startswith(BUILTIN) or Path(place).expanduser().exists()
+    }

@@ -1,0 +1,119 @@
+"""A sweep's folder. Every file is whole or absent, and no two jobs write the same one."""
+
+import json
+import os
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from inference.config.settings import require
+from inference.errors import InputError
+from inference.sweep.setting import Entry
+
+FORMAT = "magiflow.sweep"
+FORMAT_VERSION = 1
+CSV, REPORT, PLOT = "results.csv", "report.html", "quality_cost.png"
+
+Json = dict[str, Any]
+
+
+def write_file(path: Path, data: bytes) -> None:
+    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            scratch.write_bytes(data)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another -o.") from error
+
+
+def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+    write_file(path, json.dumps(value, indent=1).encode())
+
+
+def _read_json(path: Path) -> Json | None:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Delete it, and run the sweep again.") from error
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "Folder":
+        folder = cls(Path(path))
+        require(folder._header(), f"{path} holds no sweep. Give the folder that `magiflow sweep -o` wrote.")
+        return folder
+
+    def _header(self) -> Json | None:
+        header = _read_json(self.root / "sweep.json")
+        require(
+            header is None or (header.get("format"), header.get("version")) == (FORMAT, FORMAT_VERSION),
+            f"{self.root / 'sweep.json'} is not version {FORMAT_VERSION} of {FORMAT}. "
+            "Upgrade magiflow, or choose another folder.",
+        )
+        return header
+
+    def check(self) -> None:
+        """Refuse a folder whose files a sweep would overwrite. Creates nothing."""
+        require(self.root.is_dir() or not self.root.exists(), f"{self.root} is a file. Give -o a folder.")
+        taken = [name for name in (CSV, REPORT, PLOT) if (self.root / name).exists()]
+        require(
+            self._header() or not taken,
+            f"{self.root} holds {' and '.join(taken)}, which no sweep wrote. Choose another -o.",
+        )
+
+    def claim(self, weights: Mapping[str, str]) -> None:
+        """`weights` has a fingerprint for each location. Kept references hold only while these stay the same."""
+        known = (self._header() or {}).get("weights", {})
+        for location, fingerprint in weights.items():
+            require(
+                known.get(location, fingerprint) == fingerprint,
+                f"The weights in {location} have changed since {self.root} was written. Choose another -o.",
+            )
+        header = {"format": FORMAT, "version": FORMAT_VERSION, "weights": {**known, **weights}}
+        _write_json(self.root / "sweep.json", header)
+
+    def _entry_path(self, entry: str) -> Path:
+        return self.root / "settings" / f"{entry}.json"
+
+    def register(self, entry: Entry, **facts: str) -> None:
+        """Add the entry, or add a `role` or a `baseline` to it. It keeps the overrides that first named it."""
+        first = {
+            "id": entry.id,
+            "added": time.time_ns(),
+            "reference": entry.reference_entry.id,
+            "role": "method",
+            "baseline": None,
+            "overrides": entry.setting.overrides,
+            "config": entry.setting.config,
+        }
+        _write_json(self._entry_path(entry.id), (_read_json(self._entry_path(entry.id)) or first) | facts)
+
+    def entries(self) -> list[Json]:
+        found = filter(None, map(_read_json, self.root.glob("settings/*.json")))
+        return sorted(found, key=lambda entry: entry["added"])
+
+    def file(self, entry: str, case: str, suffix: str) -> Path:
+        """A result (.json), its video (.mp4), its kept tokens (.png), or a reference's frames (.npz)."""
+        return self.root / "videos" / entry / f"{case}{suffix}"
+
+    def result(self, entry: str, case: str) -> Json | None:
+        return _read_json(self.file(entry, case, ".json"))
+
+    def results(self, entry: str) -> list[Json]:
+        return list(filter(None, map(_read_json, self.root.glob(f"videos/{entry}/*.json"))))
+
+    def store(self, entry: str, case: str, result: Json) -> None:
+        _write_json(self.file(entry, case, ".json"), result)

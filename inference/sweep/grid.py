@@ -1,0 +1,164 @@
+"""From the command line's overrides to checked settings and their references."""
+
+import itertools
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from inference.config.compose import compose
+from inference.config.settings import require, require_whole
+from inference.errors import InputError
+from inference.resources import bundled
+from inference.sweep.setting import Entry, Setting, is_under, key_of, without
+
+MAX_SETTINGS = 1_000
+MAX_VIDEOS = 100_000
+LOSSY = ("preset", "reuse", "kv", "quant")
+"""Never part of a reference."""
+APPROXIMATE = (
+    *("num_inference_steps", "alone_run", "attention", "denoiser", "compile", "offload"),
+    *("model.dtype", "model.vae.dtype", "model.text_encoder.dtype"),
+    *(f"model.sampler.{key}" for key in ("window_size", "noise2clean_kvrange", "clean_chunk_kvrange")),
+)
+"""Part of the reference when fixed. When swept, the reference takes the model's own value."""
+COMPONENTS = ("reuse", "kv", "quant", "attention", "denoiser")
+SEARCH_PATH = "hydra.searchpath"
+
+Point = tuple[str, ...]
+
+
+def _parse(arguments: Sequence[str]) -> list[Override]:
+    parsed = []
+    for argument in arguments:
+        try:
+            parsed.append(OverridesParser.create().parse_overrides([argument])[0])
+        except HydraException as error:
+            message = f"Cannot read the override {argument!r}. Write key=value or key=a,b, with no spaces."
+            raise InputError(message) from error
+    return parsed
+
+
+def _count(override: Override, limit: int) -> int:
+    """Its values, counted no further than just over the limit."""
+    if not override.is_sweep_override():
+        return 1
+    require(
+        override.is_discrete_sweep() and not override.input_line.partition("=")[2].startswith("glob("),  # type: ignore[union-attr]
+        f"{override.input_line} is not a list of values. List them, as in key=a,b or key=range(1,5).",
+    )
+    count = sum(1 for _ in itertools.islice(override.sweep_string_iterator(), limit + 1))
+    require(count, f"{override.input_line} has no values. Give at least one.")
+    return count
+
+
+def expand(arguments: Sequence[str], limit: int = MAX_SETTINGS) -> list[Point]:
+    """The grid of Hydra's basic sweeper."""
+    overrides = _parse(arguments)
+    swept = " ".join(str(override.input_line)[:60] for override in overrides if override.is_sweep_override())
+    require(
+        math.prod(_count(override, limit) for override in overrides) <= limit,
+        f"{swept} is over the limit of {limit:,} combinations. Sweep fewer values.",
+    )
+    deletions = [str(override.input_line) for override in overrides if override.is_delete()]
+    grid = BasicSweeper.split_arguments([override for override in overrides if not override.is_delete()], None)
+    return [(*point, *deletions) for point in grid[0]]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The command line's overrides, by whom they are for."""
+
+    task: tuple[str, ...]
+    hydra: tuple[str, ...]
+    seeds: tuple[int, ...]
+    reference: tuple[str, ...]
+
+    @classmethod
+    def split(cls, overrides: Sequence[str]) -> "Arguments":
+        named = [item.partition("=")[2] for item in overrides if key_of(item) == "reference"]
+        try:
+            reference = tuple(part for text in named for part in shlex.split(text))
+        except ValueError as error:
+            raise InputError(f"Cannot read reference={' '.join(named)}: {error}. Close the quotes.") from error
+        require(
+            all("=" in part and key_of(part) != "seed" for part in reference),
+            f"reference={' '.join(named)} must be overrides other than the seed, as in reference=kv=full.",
+        )
+        seeds = []
+        for (override,) in expand(["seed=0", *(item for item in overrides if item.startswith("seed="))], MAX_VIDEOS):
+            text = override.partition("=")[2]
+            seeds.append(int(text) if text.isdecimal() else text)
+            require_whole("seed", seeds[-1], 0, 2**62)
+        hydra = tuple(item for item in overrides if is_under(item, ["hydra"]))
+        task = [item for item in without(overrides, "seed", "reference") if item not in hydra]
+        task += [item for item in hydra if key_of(item) == SEARCH_PATH]
+        return cls(tuple(task), hydra, tuple(dict.fromkeys(map(int, seeds))), reference)
+
+    @property
+    def swept(self) -> tuple[str, ...]:
+        return tuple(override.key_or_group for override in _parse(self.task) if override.is_sweep_override())
+
+
+class Composer:
+    """Composes each list of overrides once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Point, Setting] = {}
+
+    def __call__(self, overrides: Sequence[str]) -> Setting:
+        point = tuple(overrides)
+        if point not in self._known:
+            self._known[point] = Setting(point, replace(compose(point), progress=False))
+        return self._known[point]
+
+    def applies(self, override: str, point: Point) -> bool:
+        """Whether the method that the point chooses has this key: `reuse=none` has no threshold."""
+        group, _, inner = override.partition("=")[0].partition(".")
+        if group not in COMPONENTS or not inner:
+            return True
+        chosen, name = self([item for item in point if _is_choice(item)]), inner.partition(".")[0]
+        if group == "kv" and name.startswith("budget") and not chosen.evicts:
+            return False
+        return name in getattr(chosen.settings, group)
+
+
+def _is_choice(override: str) -> bool:
+    key = key_of(override)
+    return (bundled("configs") / key).is_dir() or key == SEARCH_PATH or key in [f"{c}._target_" for c in COMPONENTS]
+
+
+def settings_of(points: Sequence[Point], composer: Composer) -> list[Setting]:
+    """One for each distinct config. A key that applies to no point is left in, and so refused."""
+    fitting = [[item for item in point if composer.applies(item, point)] for point in points]
+    used = {key_of(item) for point in fitting for item in point}
+    distinct: dict[str, Setting] = {}
+    for point, fits in zip(points, fitting, strict=True):
+        setting = composer([item for item in point if item in fits or key_of(item) not in used])
+        distinct.setdefault(setting.id, setting)
+    return list(distinct.values())
+
+
+def entries_of(
+    settings: Sequence[Setting], swept: Sequence[str], named: Sequence[str], composer: Composer
+) -> list[Entry]:
+    """Each setting with its reference. `named` are the overrides given as `reference=`."""
+    history = ["kv=full"] if any(setting.sees_all for setting in settings) else []
+    reset = [key for key in swept if is_under(key, APPROXIMATE)]
+    entries = []
+    for setting in settings:
+        exact = [*without(setting.overrides, *LOSSY, *reset), *history]
+        reference = composer([*without(exact, *map(key_of, named)), *named])
+        sizes = sorted(setting.differences(reference) & {"height", "width", "num_frames"})
+        require(
+            not sizes,
+            f"{' '.join(setting.overrides)} and its reference differ in {' and '.join(sizes)}, so their frames "
+            "cannot be compared. Give the size as an override of its own.",
+        )
+        entries.append(Entry(setting, reference))
+    return entries

@@ -1,0 +1,115 @@
+"""Handing jobs to Hydra's multirun, and so to the launcher that the overrides choose."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from hydra import initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from inference.config.compose import quoted
+from inference.errors import InputError
+from inference.resources import bundled
+from inference.sweep.folder import Folder
+from inference.sweep.setting import Case, Entry, is_under
+
+if TYPE_CHECKING:
+    from inference.sweep.worker import Worker
+
+LAUNCHER, SWEEPER = "hydra.launcher", "hydra.sweeper"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One setting and one seed, over the prompts that it still lacks."""
+
+    entry: Entry
+    cases: tuple[Case, ...]
+
+
+@functools.lru_cache(maxsize=1)
+def process_worker(folder: Folder, metrics: tuple[str, ...], sweep: str) -> "Worker":
+    """Launchers send a fresh copy of the task with each job, so loaded weights can only stay with the process."""
+    from inference.sweep.worker import Worker
+
+    return Worker(folder, metrics)
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Folder
+    metrics: tuple[str, ...]
+    sweep: str
+    """Tells this run of the command from others."""
+    jobs: Sequence[Job]
+    progress: bool
+
+    def __call__(self, config: DictConfig) -> None:
+        job, worker = self.jobs[config.job], process_worker(self.folder, self.metrics, self.sweep)
+        errors = [error for case in job.cases if (error := worker.run(job.entry, case)["error"])]
+        if self.progress:
+            name = " ".join([*job.entry.setting.overrides, f"seed={job.cases[0].seed}"])
+            outcome = f"{len(errors)} of {len(job.cases)} failed: {errors[0]}" if errors else "done"
+            print(f"  [{config.job + 1}/{len(self.jobs)}] {name}: {outcome}", file=sys.stderr)
+
+
+@contextmanager
+def _hydra() -> Iterator[Any]:
+    """An instance of our own. A search's is put back after the launches inside it."""
+    callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with initialize_config_dir(str(bundled("configs")), job_name="magiflow", version_base="1.3"):
+            yield GlobalHydra.instance().hydra
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def _contained(folder: Folder, overrides: Sequence[str]) -> list[str]:
+    """Hydra's own files go inside the folder, and it leaves logging and the working directory alone."""
+    logging = [group for group in ("hydra/job_logging", "hydra/hydra_logging") if group not in " ".join(overrides)]
+    return [
+        *(f"{group}=none" for group in logging),
+        f"hydra.sweep.dir={quoted(folder.root / 'hydra')}",
+        "hydra.sweep.subdir=.",
+        "hydra.output_subdir=null",
+        *overrides,
+    ]
+
+
+def hydra_config(folder: Folder, overrides: Sequence[str]) -> DictConfig:
+    """The `hydra` node. Refuses a launcher that is not installed, or a key that it lacks."""
+    try:
+        with _hydra() as hydra:
+            return hydra.compose_config(None, _contained(folder, overrides), RunMode.MULTIRUN).hydra  # type: ignore[no-any-return]
+    except MissingConfigException as error:
+        raise InputError(
+            f"There is no config {error.missing_cfg_file!r}. Choose from {', '.join(error.options or [])}, or "
+            "install its plugin: the extras magiflow[joblib] and magiflow[submitit] have those launchers."
+        ) from error
+    except (HydraException, OmegaConfBaseException) as error:
+        reason = str(error).strip().split("\n")[0]
+        raise InputError(f"{reason} `hydra/launcher=` must choose a launcher that has its keys.") from error
+
+
+def launch(task: Task, overrides: Sequence[str]) -> None:
+    for_launcher = [item for item in overrides if not is_under(item, [SWEEPER])]
+    with _hydra() as hydra:
+        jobs = f"+job=range({len(task.jobs)})"
+        hydra.multirun(None, task, [*_contained(task.folder, for_launcher), jobs], with_log_configuration=False)
+
+
+def search(folder: Folder, overrides: Sequence[str], objective: Callable[[DictConfig], object]) -> None:
+    """Let a sweeper that chooses its points as it goes, such as Optuna's, call `objective` in this process."""
+    for_sweeper = [item for item in overrides if not is_under(item, [LAUNCHER])]
+    try:
+        with _hydra() as hydra:
+            hydra.multirun("config", objective, _contained(folder, for_sweeper), with_log_configuration=False)
+    except HydraException as error:
+        raise InputError(" ".join(str(error).split())) from error

@@ -1,0 +1,131 @@
+"""A sweep's folder as tables."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from inference.config.settings import require
+from inference.sweep.folder import Folder, Json
+from inference.sweep.metrics import COSTS, LEADING, QUALITY, TRAILING
+from inference.sweep.setting import WITHOUT_EFFECT, key_of, without
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+CASE = ["prompt", "seed", "clip"]
+DEFAULT_CHOICES = ("preset=none", "reuse=none", "quant=none")
+
+
+def shown_overrides(entry: Json) -> list[str]:
+    return [item for item in without(entry["overrides"], "hydra", *WITHOUT_EFFECT) if item not in DEFAULT_CHOICES]
+
+
+def shared_overrides(entries: Sequence[Json]) -> list[str]:
+    """Those of every reference, which every other entry has too or replaces."""
+    references = [entry["overrides"] for entry in entries if entry["role"] == "reference"]
+    keys = set.intersection(*(set(map(key_of, entry["overrides"])) for entry in entries)) - {"kv"}
+    shared = (item for item in shown_overrides(entries[0]) if key_of(item) in keys)
+    return [item for item in shared if all(item in overrides for overrides in references)]
+
+
+def labels_of(entries: Sequence[Json]) -> dict[str, str]:
+    """By id: the overrides that are not shared. No two have the same label and the same reference."""
+    shared = shared_overrides(entries)
+    labels, seen = {}, Counter[tuple[str, str]]()
+    for entry in entries:
+        is_reference = entry["role"] == "reference"
+        label = " ".join(item for item in shown_overrides(entry) if item not in shared) or "exact"
+        scopes = [(entry["reference"], label), *([("references", label)] if is_reference else [])]
+        seen.update(scopes)
+        count = max(seen[scope] for scope in scopes)
+        labels[entry["id"]] = label if count == 1 else f"{label} ({count})"
+    return labels
+
+
+def _value_of(entry: Json, key: str) -> Any:
+    """The resolved value; for a config group, the choice as it was written."""
+    value = entry["config"]
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    if value is not None and not isinstance(value, dict):
+        return str(value) if isinstance(value, list) else value
+    written = {key_of(item): item.partition("=")[2] for item in entry["overrides"]}
+    return None if written.get(key) == "null" else written.get(key)
+
+
+def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
+    """A row for each setting, prompt and seed, with the columns of results.csv. Text is as it was given."""
+    import pandas as pd
+
+    source = Folder.existing(folder)
+    entries = source.entries()
+    require(entries, f"{folder} holds no results yet. Run the sweep again.")
+    labels = labels_of(entries)
+    keys = list(dict.fromkeys(key_of(item) for entry in entries for item in shown_overrides(entry)))
+    rows, measured = [], set()
+    for entry in entries:
+        about = {name: labels.get(entry[name]) for name in ("reference", "baseline")}
+        about |= {"setting": labels[entry["id"]], "role": entry["role"], **{key: _value_of(entry, key) for key in keys}}
+        for result in sorted(source.results(entry["id"]), key=lambda r: (r["prompt"], r["clip"] or 0, r["seed"])):
+            row = about | result | result["values"] | {"status": "failed" if result["error"] else "ok"}
+            for column, suffix in (("video", ".mp4"), ("kept_tokens", ".png")):
+                path = source.file(entry["id"], result["case"], suffix)
+                row[column] = path.relative_to(source.root).as_posix() if path.exists() else None
+            rows.append(row)
+            measured |= {name for name, value in result["values"].items() if value is not None}
+    quality = [name for name in QUALITY if name in measured or name in ("psnr", "ssim")]
+    metrics = [*quality, *sorted(measured - {*QUALITY, *COSTS}), *COSTS]
+    results = pd.DataFrame(rows, columns=[*LEADING, *keys, *metrics, *TRAILING])
+    return results.astype({"clip": "Int64", "starved_chunks": "Int64", **dict.fromkeys(metrics, float)})
+
+
+def metric_columns(results: "pd.DataFrame") -> list[str]:
+    """Quality, the user's metrics, and costs."""
+    columns = list(results.columns)
+    return columns[columns.index("psnr") : columns.index("starved_chunks")]
+
+
+def _interval(values: "pd.Series") -> tuple[float, float, float]:
+    from inference.evaluation.metrics import paired_interval
+
+    return paired_interval(values.dropna()) if values.notna().any() else (math.nan,) * 3
+
+
+def summarise(results: "pd.DataFrame", metric: str = "psnr", against: str | None = None) -> "pd.DataFrame":
+    """A row for each setting, with the mean of every measured column.
+
+    `low` and `high` bound the mean of `metric` at 95%. `gain`, `gain_low` and `gain_high` are its difference
+    from the setting's `baseline`, or from the setting labelled `against`, paired by prompt and seed.
+    """
+    import pandas as pd
+
+    columns, labels = metric_columns(results), list(results["setting"].unique())
+    require(metric in columns, f"metric={metric!r} was not measured. Choose from {', '.join(columns)}.")
+    require(against in [None, *labels], f"against={against!r} is not a setting. Choose from {labels}.")
+    groups = dict(iter(results.groupby(["reference", "setting"], sort=False)))
+    summary = []
+    for (reference, label), rows in groups.items():
+        row = {"setting": label, "role": rows["role"].iloc[0], "reference": reference}
+        row |= {"pairs": int(rows["psnr"].count()), "failed": int((rows["status"] == "failed").sum())}
+        row |= {"starved": int((rows["starved_chunks"] > 0).sum()), **rows[columns].mean()}
+        _, row["low"], row["high"] = _interval(rows[metric])
+        row["baseline"] = against or rows["baseline"].iloc[0]
+        pairs = rows.merge(groups.get((reference, row["baseline"]), rows[:0]), on=CASE, suffixes=("", " of baseline"))
+        row["gain"], row["gain_low"], row["gain_high"] = _interval(pairs[metric] - pairs[f"{metric} of baseline"])
+        by_prompt = rows.groupby("prompt")[metric].mean().dropna()
+        row["worst"], row["worst_prompt"] = by_prompt.min(), by_prompt.idxmin() if len(by_prompt) else None
+        summary.append(row)
+    return pd.DataFrame(summary)
+
+
+def _inert(cell: object) -> object:
+    """Spreadsheets run a cell that starts like a formula. An apostrophe before it makes it text."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else cell
+
+
+def to_csv(results: "pd.DataFrame") -> bytes:
+    by_chunk = [" ".join(f"{x:.2f}" for x in row) if isinstance(row, list) else "" for row in results["psnr_by_chunk"]]
+    table = results.assign(psnr_by_chunk=by_chunk).astype(object).map(_inert).astype(results.dtypes.to_dict())
+    return str(table.to_csv(index=False, float_format="%.15g")).encode("utf-8-sig", errors="backslashreplace")

@@ -1,0 +1,171 @@
+"""A sweep from start to end: references, then settings, then the baselines that their costs call for."""
+
+import statistics
+import sys
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from inference.config.settings import require
+from inference.sweep.checks import check_entries, fingerprints
+from inference.sweep.folder import Folder, Json
+from inference.sweep.grid import MAX_VIDEOS, Arguments, Composer, Point, entries_of, expand, settings_of
+from inference.sweep.launch import Job, Task, hydra_config, launch, process_worker, search
+from inference.sweep.metrics import COSTS, QUALITY, column_of, load_metrics
+from inference.sweep.setting import Case, Entry, digest, key_of
+
+BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
+LOADED = ("model", "quant", "attention", "denoiser", "compile", "offload", "device")
+"""Settings that differ in one of these keys do not share weights."""
+
+
+def require_size(videos: int) -> None:
+    require(
+        videos <= MAX_VIDEOS,
+        f"{videos:,} videos are over a sweep's limit of {MAX_VIDEOS:,}. Use fewer settings, prompts or seeds.",
+    )
+
+
+def _role(entry: Entry) -> dict[str, str]:
+    """A step count that the user sweeps is a baseline like those that are added."""
+    setting, reference = entry.setting, entry.reference
+    if entry.is_reference:
+        return {"role": "reference"}
+    fewer = setting.settings.num_inference_steps < reference.settings.num_inference_steps
+    return {"role": "fewer steps"} if fewer and setting.differences(reference) == {"num_inference_steps"} else {}
+
+
+@dataclass(eq=False)
+class Sweep:
+    folder: Folder
+    arguments: Arguments
+    cases: Sequence[Case]
+    metrics: tuple[str, ...] = ()
+    baselines: bool = True
+    objectives: Sequence[str] = ("psnr",)
+
+    def __post_init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+        """All that this run has asked for so far."""
+        self._composer, self._name = Composer(), uuid.uuid4().hex
+        self._progress = "progress=false" not in map(str.lower, self.arguments.task)
+
+    def run(self) -> None:
+        self.folder.check()
+        sweeper = hydra_config(self.folder, self.arguments.hydra).sweeper
+        params = {str(key): value for key, value in (sweeper.get("params") or {}).items()}
+        self._swept = [*self.arguments.swept, *map(key_of, params)]
+        columns = [*QUALITY, *COSTS, *load_metrics(self.metrics)]
+        for name in self.objectives:
+            require(name in columns, f"--objective {name} is not a column. Choose from {', '.join(columns)}.")
+        try:
+            if sweeper._target_ == BASIC_SWEEPER:
+                points = expand([*(f"{key}={value}" for key, value in params.items()), *self.arguments.task])
+                require_size(len(points) * len(self.cases))
+                self._evaluate(points)
+            else:
+                search(self.folder, list(dict.fromkeys([*self.arguments.hydra, *self.arguments.task])), self._objective)
+        finally:
+            process_worker.cache_clear()
+
+    def failures(self) -> list[Json]:
+        results = (self.folder.result(entry, case.id) for entry in self.entries for case in self.cases)
+        return [result for result in results if result and result["error"]]
+
+    def _objective(self, _: DictConfig) -> float | list[float]:
+        search_path = [item for item in self.arguments.task if item in self.arguments.hydra]
+        (entry,) = self._evaluate([(*HydraConfig.get().overrides.task, *search_path)])
+        means = [self._mean(entry, name) for name in self.objectives]
+        return means[0] if len(means) == 1 else means
+
+    def _values(self, entry: Entry, column: str) -> dict[str, float]:
+        results = filter(None, (self.folder.result(entry.id, case.id) for case in self.cases))
+        return {item["case"]: item["values"][column] for item in results if item["values"].get(column) is not None}
+
+    def _mean(self, entry: Entry, column: str) -> float:
+        return statistics.fmean(self._values(entry, column).values() or [float("nan")])
+
+    def _evaluate(self, points: Sequence[Point]) -> list[Entry]:
+        settings = settings_of(points, self._composer)
+        entries = entries_of(settings, self._swept, self.arguments.reference, self._composer)
+        check_entries(entries, self.cases)
+        self.folder.claim(fingerprints(entries))
+        self._complete("references", [entry.reference_entry for entry in entries])
+        self._complete("settings", entries)
+        if self.baselines:
+            self._add_baselines([entry for entry in entries if not entry.is_reference])
+        return entries
+
+    def _add_baselines(self, entries: Sequence[Entry]) -> None:
+        from inference.sweep import baselines
+
+        added: list[Entry] = []
+        for entry in entries:
+            found: dict[str, Entry] = {}  # the last is the one that the entry is paired with
+            own, exact = self._values(entry, "chunk_runs"), self._values(entry.reference_entry, "chunk_runs")
+            saved = [exact[case] - own[case] for case in own if case in exact]
+            if entry.setting.evicts:
+                found["native"] = baselines.native(entry, self._composer)
+            if entry.setting.reuses and saved:
+                fewer = baselines.fewer_steps(entry, statistics.fmean(saved), self._composer)
+                found |= {"fewer steps": fewer} if fewer else {}
+            if entry.setting.evicts:
+                window = baselines.window(entry, self._composer)
+                found = (
+                    found | {"window": window}
+                    if window.setting.reuses == entry.setting.reuses
+                    else {"window": window} | found
+                )
+            for role, baseline in found.items():
+                if not baseline.is_reference:
+                    self.folder.register(baseline, role=role)
+                    added.append(baseline)
+            paired = [baseline for baseline in found.values() if baseline.id != entry.id]
+            if paired:
+                self.folder.register(entry, baseline=paired[-1].id)
+        self._complete("baselines", added)
+
+    def _lacks(self, entry: Entry, case: Case) -> bool:
+        result = self.folder.result(entry.id, case.id)
+        if result is None or result["error"] or any(column_of(name) not in result["values"] for name in self.metrics):
+            return True
+        return entry.is_reference and not self.folder.file(entry.id, case.id, ".npz").exists()
+
+    def _jobs(self, entries: Iterable[Entry]) -> list[Job]:
+        """Those that share weights are together, in the order of their first."""
+        by_weights: dict[str, list[Job]] = {}
+        for entry in entries:
+            by_seed: dict[int, list[Case]] = {}
+            for case in self.cases:
+                if self._lacks(entry, case):
+                    by_seed.setdefault(case.seed, []).append(case)
+            weights = digest([entry.setting.config[key] for key in LOADED])
+            by_weights.setdefault(weights, []).extend(Job(entry, tuple(cases)) for cases in by_seed.values())
+        return [job for jobs in by_weights.values() for job in jobs]
+
+    def _complete(self, name: str, entries: Sequence[Entry]) -> None:
+        """Run what the folder lacks of these. Nothing is tried twice in one sweep."""
+        fresh = {entry.id: entry for entry in entries if entry.id not in self.entries}
+        self.entries |= fresh
+        for entry in fresh.values():
+            self.folder.register(entry, **_role(entry))
+        jobs = self._jobs(fresh.values())
+        if fresh and self._progress:
+            lacking, total = sum(len(job.cases) for job in jobs), len(fresh) * len(self.cases)
+            print(f"{name}: {lacking} videos to make, {total - lacking} kept from before", file=sys.stderr)
+        if not jobs:
+            return
+        try:
+            launch(Task(self.folder, self.metrics, self._name, jobs, self._progress), self.arguments.hydra)
+        except Exception as error:  # a process was killed, or the launcher itself failed
+            self._record_lost(jobs, f"The job did not finish. {type(error).__name__}: {' '.join(str(error).split())}")
+
+    def _record_lost(self, jobs: Sequence[Job], error: str) -> None:
+        for job in jobs:
+            for case in job.cases:
+                result = self.folder.result(job.entry.id, case.id) or asdict(case) | {"case": case.id, "values": {}}
+                if self._lacks(job.entry, case) and not result.get("error"):
+                    self.folder.store(job.entry.id, case.id, result | {"error": error[:1000]})
