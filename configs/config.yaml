@@ -9,6 +9,9 @@ defaults:
   - parallel: none
   - preset: none
 
+hydra:
+  searchpath: [file://.] # your own choices: ./reuse/NAME.yaml is reuse=NAME
+
 # The model sets height, width, num_frames and num_inference_steps.
 seed: 0
 fps: 24
@@ -19,6 +22,7 @@ whole_noise: false # draw all the noise in one call on the device, as upstream d
 device: auto
 compile: false
 offload: false # stream the DiT's layers from host memory
+check_memory: true # refuse what `magiflow plan` says cannot fit this machine
 progress: true
 save_every_seconds: 60 # least time between saves of the state that --resume reads
 cache_dir: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/magiflow

@@ -14,7 +14,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from hydra.utils import get_object
 from hydra.utils import instantiate as hydra_instantiate
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
 from inference.config.settings import Component, Settings
@@ -58,8 +58,12 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
         close = difflib.get_close_matches(unknown[1], list(_keys(OmegaConf.to_container(_compose(groups)))))
         remedy = f"Did you mean {' or '.join(close)}?" if close else "`magiflow config` lists the keys."
         return f"Unknown key {unknown[1]!r}{' with ' + ' '.join(groups) if groups else ''}. {remedy}"
+    if isinstance(error, ConfigKeyError) and str(error.full_key).endswith(("preset", "model.model")):
+        return "A preset or model config must start with '# @package _global_'. Save it so, with no BOM before it."
     if isinstance(error, OmegaConfBaseException):
         return f"Bad value for {error.full_key}: {first_line}. `magiflow config` shows the defaults."
+    if isinstance(error, UnicodeDecodeError):
+        return f"A config file named in {list(overrides)} is not UTF-8. Save it as UTF-8."
     return " ".join(str(error).split())
 
 
