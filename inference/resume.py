@@ -78,7 +78,7 @@ class ResumeFolder:
         """Put the sampler back where it was, if there is a state, and give the chunks finished until then."""
         if not self._state_file.exists():
             return
-        saved = self._load(self._state_file, sampler.noise.device)
+        saved = self._load(self._state_file, torch.device("cpu"))
         sampler.restore(saved["sampler"])
         self._saves = saved["saves"]
         for save in range(self._saves):

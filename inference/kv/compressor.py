@@ -2,15 +2,27 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from inference.config.settings import Settings, require
 from inference.kv.history import History
+from inference.kv.packing import Packed, Unpacked
 
 
 @dataclass(frozen=True, kw_only=True)
 class KVCompressor:
     """Holds settings only; a call's state is in the `History` objects that it makes."""
 
-    budget: float | None = None
+    budget: float | str | None = None
+    bits: int | None = None
+    """8, 4 or 2 packs the history; None leaves it in the model's dtype."""
+    offload: bool = False
+    """Keep the history in host memory, and fetch it a layer ahead."""
+
+    def __post_init__(self) -> None:
+        known = self.bits is None or (isinstance(self.bits, int) and self.bits in (8, 4, 2))
+        require(known, f"kv.bits={self.bits} is not known. Choose from 8, 4, 2, or null for no packing.")
+        require(isinstance(self.offload, bool), f"kv.offload={self.offload} must be true or false.")
 
     @property
     def sees_all(self) -> bool:
@@ -27,18 +39,33 @@ class KVCompressor:
         """Whether it needs each layer's input and all its heads, which only `denoiser=torch` on one device has."""
         return False
 
+    def packing(self, settings: Settings) -> Unpacked:
+        size, dtype = settings.model.shape.kv_channels, getattr(torch, settings.model.dtype)
+        return Unpacked(size, dtype) if self.bits is None else Packed(size, dtype, self.bits)
+
+    def bytes_for(self, settings: Settings, tokens: int) -> int:
+        """What all layers and heads store for so many tokens."""
+        shape, packing = settings.model.shape, self.packing(settings)
+        return shape.num_layers * shape.num_query_groups * (tokens * packing.token_bytes + packing.shared_bytes)
+
     def history_bytes(self, settings: Settings, chunks: int) -> int:
         """What all layers store when the sampler could read this many finished chunks."""
-        model = settings.model
-        values = 2 * model.shape.num_layers * model.shape.kv_width * settings.chunk_tokens * chunks
-        return values * (2 if model.dtype == "bfloat16" else 4)
+        return self.bytes_for(settings, chunks * settings.chunk_tokens) if chunks else 0
 
     def check(self, settings: Settings) -> None:
         """Raise `InputError` for what cannot work, before any weights load."""
+        size = settings.model.shape.kv_channels
+        require(
+            self.bits is None or size.bit_count() == 1,
+            f"kv.bits={self.bits} needs a head size that is a power of two, not {size}. Set kv.bits=null.",
+        )
+        self._check_budget(settings)
+
+    def _check_budget(self, settings: Settings) -> None:
         require(self.budget is None, f"kv.budget={self.budget} needs a method that evicts, such as kv=window.")
 
     def history(self, layer: int, settings: Settings) -> History:
-        return History()
+        return History(self.packing(settings), self.offload)
 
 
 @dataclass(frozen=True, kw_only=True)

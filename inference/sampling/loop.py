@@ -56,6 +56,7 @@ class Sampler:
     def __post_init__(self) -> None:
         self.clock = clock_of(self.schedule)
         self.keeping = keeping_of(self.policy, self.clock)
+        self.cache.promotes = not self.keeping.clean_runs
         self.step = 0
         self.flights: dict[int, Flight] = {}
         self.finished: Tensor | None = None
@@ -220,10 +221,20 @@ class Sampler:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        """From tensors in host memory."""
+        self.cache.restore(state["cache"], self.noise.device)
+        state = _moved(state | {"cache": None}, self.noise.device)
         self.step, self.finished, self.notes = state["step"], state["finished"], state["notes"]
         self.flights = {flight["chunk"]: Flight(**flight) for flight in state["flights"]}
         self.tally = Tally(**state["tally"])
-        self.cache.restore(state["cache"])
+
+
+def _moved(item: Any, device: torch.device) -> Any:
+    if isinstance(item, dict):
+        return {key: _moved(value, device) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return type(item)(_moved(value, device) for value in item)
+    return item.to(device) if isinstance(item, Tensor) else item
 
 
 def _simplified(choice: Choice) -> Choice:

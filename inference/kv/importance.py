@@ -1,0 +1,112 @@
+"""`kv=importance`: FlowCache's scores."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inference.config.settings import Settings, require, require_choice
+from inference.kv.eviction import Candidates, Evicting
+
+UNITS = ("token", "frame", "chunk")
+WEIGHTINGS = ("no_weight", "hard_code", "exponential", "polynomial", "upper_convex_polynomial", "gaussian")
+LAST_QUERIES = 50
+POOLING_WIDTH = 7
+
+
+def block_rows(like: Tensor, columns: int) -> int:
+    """How many rows of a matrix of scores to make at once: a CPU's cache full, or enough to fill a GPU."""
+    return max(1, (1 << 22 if like.is_cpu else 1 << 25) // columns)
+
+
+def attention_received(queries: Tensor, keys: Tensor) -> Tensor:
+    """[KV heads, keys]: the mean over queries of the softmax of the largest logit in the head's group."""
+    heads, length, size = keys.shape
+    groups = queries.unflatten(0, (heads, -1))
+    received = keys.new_zeros(heads, length, dtype=torch.float32)
+    for total, group, own in zip(received, groups, keys, strict=True):
+        for block in group.split(block_rows(keys, len(group) * length), dim=1):
+            total += ((block @ own.T).amax(0).float() * size**-0.5).softmax(1).sum(0)
+    return received / queries.shape[1]
+
+
+def redundancy(keys: Tensor) -> Tensor:
+    """[KV heads, keys]: the softmax of each key's mean cosine with the others."""
+    unit = F.normalize(keys.float(), dim=-1)
+    return (((unit @ unit.sum(1)[..., None])[..., 0] - 1) / keys.shape[1]).softmax(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Importance(Evicting):
+    """Attention received, less redundancy (FlowCache, arXiv 2602.10825).
+
+    Unlike upstream, it keeps the survivors in time order and scores in blocks.
+    """
+
+    strategy: str = "token"
+    """Whether single tokens, whole frames or whole chunks are kept."""
+    granularity: str = "frame"
+    """Whether the queries are a run's last 50 tokens, its last frame or all of it."""
+    mix_lambda: float = 0.07
+    weighting: str = "no_weight"
+    power: float = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("kv.strategy", self.strategy, UNITS)
+        require_choice("kv.granularity", self.granularity, UNITS)
+        require_choice("kv.weighting", self.weighting, WEIGHTINGS)
+        mixes = isinstance(self.mix_lambda, int | float) and 0 <= self.mix_lambda <= 1
+        require(mixes, f"kv.mix_lambda={self.mix_lambda} must be a number from 0 to 1, such as 0.07.")
+        positive = isinstance(self.power, int | float) and 0 < self.power < math.inf
+        require(positive, f"kv.power={self.power} must be a number above 0, such as 3.")
+
+    @staticmethod
+    def _size(unit: str, settings: Settings) -> int:
+        frames, rows, columns = settings.token_grid
+        return {"token": 1, "frame": rows * columns, "chunk": frames * rows * columns}[unit]
+
+    def query_tokens(self, settings: Settings) -> int:
+        return LAST_QUERIES if self.granularity == "token" else self._size(self.granularity, settings)
+
+    def kept_tokens(self, settings: Settings) -> int:
+        size = self._size(self.strategy, settings)
+        return self.budget_tokens(settings) // size * size
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        require(
+            self.kept_tokens(settings),
+            f"kv.budget={self.budget} is less than one {self.strategy}, which kv.strategy={self.strategy} keeps "
+            "whole. Raise the budget, or use kv.strategy=token.",
+        )
+
+    def _weighted(self, scores: Tensor, chunk_tokens: int) -> Tensor:
+        length = scores.shape[1]
+        index = torch.arange(length, device=scores.device)
+        p = index / (length - 1)
+        match self.weighting:
+            case "hard_code":
+                return scores - 2 * scores.amax(1, keepdim=True) * (index < chunk_tokens)
+            case "exponential":
+                return scores * (0.1 + 0.9 * torch.expm1(-2 * p) / math.expm1(-2))
+            case "polynomial":
+                return scores * (0.1 + 0.9 * p**self.power)
+            case "upper_convex_polynomial":
+                return scores * 2 * (1 - (1 - p) ** self.power)
+            case "gaussian":
+                bell = torch.exp(-8 * (index / length) ** 2)
+                return scores * (0.1 + 0.9 * (bell - bell[-1]) / (1 - bell[-1]))
+        return scores
+
+    def score(self, tokens: Candidates) -> Tensor:
+        assert tokens.queries is not None
+        received = attention_received(tokens.queries, tokens.keys)
+        importance = F.max_pool1d(received, POOLING_WIDTH, stride=1, padding=POOLING_WIDTH // 2)
+        scores = self.mix_lambda * importance - (1 - self.mix_lambda) * redundancy(tokens.keys)
+        if self.strategy == "token":
+            return self._weighted(scores - scores.amin(1, keepdim=True), tokens.settings.chunk_tokens)
+        size = self._size(self.strategy, tokens.settings)
+        return scores.unflatten(1, (-1, size)).mean(2).repeat_interleave(size, dim=1)

@@ -1,0 +1,104 @@
+"""How a layer's history is laid out in memory. Each token is packed by itself, so a cut never rounds twice."""
+
+from types import MappingProxyType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inference.ops.attention import KV
+
+Parts = list[Tensor]
+"""Tensors [KV heads, tokens, ...] that together hold some tokens' K/V."""
+
+GAUSSIAN_LEVELS = MappingProxyType(
+    {
+        2: (0.4528, 1.5104),
+        4: (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6180, 2.0690, 2.7326),
+        8: tuple((step + 0.5) / 32 for step in range(128)),
+    }
+)
+"""The positive levels for a unit Gaussian: Lloyd-Max's at 2 and 4 bits, even ones at 8."""
+
+
+class Unpacked:
+    """Keys and values as the model made them."""
+
+    def __init__(self, size: int, dtype: torch.dtype) -> None:
+        self.size, self.dtype = size, dtype
+        self.shared: list[Tensor] = []
+        """What all the layer's tokens have in common."""
+
+    @property
+    def token_bytes(self) -> int:
+        """For one token of one head."""
+        return 2 * self.size * self.dtype.itemsize
+
+    @property
+    def shared_bytes(self) -> int:
+        """For one head."""
+        return 0
+
+    def pack(self, kv: KV) -> Parts:
+        return [kv.keys, kv.values]
+
+    def unpack(self, parts: Parts) -> KV:
+        return KV(*parts)
+
+
+def hadamard(size: int) -> Tensor:
+    """Orthogonal, with fixed signs mixed in so that a constant vector is spread out too."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    signs = torch.tensor([1 - 2 * (pow(5, channel + 1, 263) % 2) for channel in range(size)])
+    return signs[:, None] * matrix / size**0.5
+
+
+class Packed(Unpacked):
+    """A vector less its head's centre is rotated, which makes its channels near Gaussian, and rounded to
+    levels made for a Gaussian, with one scale. The centre is the mean of the first chunk stored.
+    """
+
+    def __init__(self, size: int, dtype: torch.dtype, bits: int) -> None:
+        super().__init__(size, dtype)
+        self.bits = bits
+        positive = torch.tensor(GAUSSIAN_LEVELS[bits])
+        self._levels = torch.cat([-positive.flip(0), positive])
+        self._shifts = torch.arange(0, 8, bits)
+        self._by_byte = self._levels[(torch.arange(256)[:, None] >> self._shifts) % 2**bits]
+        self._rotation = hadamard(size)
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * (self.size * self.bits // 8 + 2)
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * self.size * 2
+
+    def _move_tables(self, device: torch.device) -> None:
+        tables = self._levels, self._shifts, self._by_byte, self._rotation
+        self._levels, self._shifts, self._by_byte, self._rotation = (table.to(device) for table in tables)
+
+    def _encode(self, vectors: Tensor, centre: Tensor) -> Parts:
+        rotated = (vectors.float() - centre) @ self._rotation
+        energy = rotated.square().mean(-1, keepdim=True)
+        codes = torch.bucketize(rotated / energy.sqrt().clamp_min(1e-20), (self._levels[1:] + self._levels[:-1]) / 2)
+        scale = (energy / self._levels[codes].square().mean(-1, keepdim=True)).sqrt()
+        packed = (codes.unflatten(-1, (-1, len(self._shifts))) << self._shifts).sum(-1)
+        return [packed.to(torch.uint8), scale.bfloat16()]
+
+    def _decode(self, packed: Tensor, scale: Tensor, centre: Tensor) -> Tensor:
+        levels = F.embedding(packed.int(), self._by_byte).flatten(-2)
+        return torch.addcmul(centre.float(), levels @ self._rotation.T, scale).to(self.dtype)
+
+    def pack(self, kv: KV) -> Parts:
+        self._move_tables(kv.keys.device)
+        if not self.shared:
+            self.shared = [vectors.float().mean(1, keepdim=True).bfloat16() for vectors in (kv.keys, kv.values)]
+        return self._encode(kv.keys, self.shared[0]) + self._encode(kv.values, self.shared[1])
+
+    def unpack(self, parts: Parts) -> KV:
+        self._move_tables(parts[0].device)
+        return KV(self._decode(parts[0], parts[1], self.shared[0]), self._decode(parts[2], parts[3], self.shared[1]))

@@ -1,0 +1,36 @@
+"""`kv=window`: the baseline that every other method has to beat."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inference.config.settings import Settings, require
+from inference.kv.amount import read_amount
+from inference.kv.eviction import Candidates, Evicting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window(Evicting):
+    """The newest tokens, and optionally the video's first ones as sinks (StreamingLLM, arXiv 2309.17453)."""
+
+    sinks: float | str = 0
+    """How much of the budget stays with the video's start, in the same units."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        read_amount("kv.sinks", self.sinks)
+
+    def query_tokens(self, settings: Settings) -> int:
+        return 0
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        require(
+            self._tokens_in("kv.sinks", self.sinks, settings) < self.budget_tokens(settings),
+            f"kv.sinks={self.sinks} takes all of kv.budget={self.budget}. Use fewer sinks, or a larger budget.",
+        )
+
+    def score(self, tokens: Candidates) -> Tensor:
+        is_sink = tokens.positions < self._tokens_in("kv.sinks", self.sinks, tokens.settings)
+        return tokens.positions.masked_fill(is_sink, torch.iinfo(torch.int64).max)
