@@ -16,6 +16,8 @@ from tqdm.auto import tqdm
 from inference.model.shape import TIME_FACTOR
 from inference.model.stages import VideoCodec
 from inference.model.tiling import PIECE_LATENTS
+from inference.planning.check import naming_remedies
+from inference.planning.job import Job
 from inference.record import make_record
 from inference.request import Request
 from inference.resume import ResumeFolder
@@ -25,6 +27,7 @@ from inference.sampling.loop import Sampler
 @dataclass(eq=False)
 class Generation:
     request: Request
+    job: Job
     sampler: Sampler
     vae: VideoCodec
     objects: Mapping[str, object]
@@ -66,7 +69,8 @@ class Generation:
             started = time.perf_counter()
             while not sampler.done:
                 moved = len(schedule.in_flight(sampler.step))
-                finished = sampler.advance()
+                with naming_remedies(self.job):
+                    finished = sampler.advance()
                 bar.update(moved)
                 if finished is not None:
                     self._account(started)
@@ -81,7 +85,8 @@ class Generation:
         if not self._frames_left:
             return np.empty((0, settings.height, settings.width, 3), np.uint8)
         needed = math.ceil(self._frames_left / (TIME_FACTOR * PIECE_LATENTS)) * PIECE_LATENTS
-        frames = self.vae.decode(latent[:, :needed])[: self._frames_left].cpu().numpy()
+        with naming_remedies(self.job):
+            frames = self.vae.decode(latent[:, :needed])[: self._frames_left].cpu().numpy()
         self._frames_left -= len(frames)
         self._account(started)
         self._first_frame_seconds = self._first_frame_seconds or self._seconds

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from inference.checkpoint.locate import special_tokens_file
+from inference.checkpoint.locate import is_remote, special_tokens_file
 from inference.config.compose import compose, instantiate
 from inference.config.settings import Settings, require, require_choice
 from inference.generation import Generation
@@ -15,26 +16,20 @@ from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
 from inference.model.run import Denoiser
 from inference.model.stages import TextEncoder, VideoCodec
+from inference.model.tiling import TiledVAE
 from inference.output import Output
 from inference.parallel.single import OneProcess
+from inference.planning.check import check_fits, naming_remedies, this_machine
+from inference.planning.job import PROMPT_ROWS, Job
+from inference.planning.job import schedule_for as schedule_for
 from inference.request import Prompt, Request, make_request
 from inference.resume import ResumeFolder
 from inference.reuse.policy import ReusePolicy
+from inference.running import check_attention
 from inference.sampling.captions import Captions, SpecialTokens
-from inference.sampling.loop import Sampler, clock_of
+from inference.sampling.loop import Sampler
 from inference.sampling.noise import Noise, draw_whole
-from inference.sampling.schedule import Schedule
 from inference.stages import Stages
-
-
-def schedule_for(settings: Settings, reuse: ReusePolicy, kv: KVCompressor, chunks: int, prefix: int = 0) -> Schedule:
-    """For so many chunks, the first `prefix` latent frames being given. Refuses what cannot work."""
-    sampler, alone_run = settings.model.sampler, settings.alone_run and reuse.alone_runs
-    prefix_chunks = prefix // sampler.chunk_width
-    schedule = Schedule(sampler, settings.num_inference_steps, chunks, prefix_chunks, kv.sees_all, alone_run)
-    reuse.check(clock_of(schedule))
-    kv.check(settings)
-    return schedule
 
 
 class Pipeline:
@@ -61,13 +56,20 @@ class Pipeline:
         require(isinstance(self.kv, KVCompressor), f"kv={self.kv!r} must be a KVCompressor.")
         self.parallel: OneProcess = instantiate(settings.parallel)
         self.device = self.parallel.start(settings)
-        self.text_encoder = text_encoder or self.stages.text_encoder(settings)
+        check_attention(settings, self.kv, self.device)
+        self.text_encoder = self.parallel.share_text_encoder(text_encoder or self.stages.text_encoder(settings))
         self.vae = self.parallel.share_vae(vae or self.stages.vae(settings))
         self._denoiser = denoiser
-        self._special: SpecialTokens | None = None
-        if settings.model.flags and settings.model.special_tokens:
-            path = special_tokens_file(settings.model.special_tokens, settings.cache_dir)
-            self._special = SpecialTokens.read(path, settings.model.shape.caption_channels)
+        if not is_remote(settings.model.special_tokens or ""):
+            _ = self._special  # a local file is checked at once; a download waits for the memory check
+
+    @cached_property
+    def _special(self) -> SpecialTokens | None:
+        model = self.settings.model
+        if not (model.flags and model.special_tokens):
+            return None
+        path = special_tokens_file(model.special_tokens, self.settings.cache_dir)
+        return SpecialTokens.read(path, model.shape.caption_channels)
 
     @property
     def denoiser(self) -> Denoiser:
@@ -87,9 +89,25 @@ class Pipeline:
         merged = [*kept, *overrides]
         return Pipeline(compose(merged), overrides=merged, stages=self.stages, **objects)
 
-    def _sampler(self, request: Request, chunks: int) -> Sampler:
+    def _job(self, request: Request, chunks: int, output: str) -> Job:
+        uses_vae = output != "latent" or request.pixels is not None
+        return Job(
+            request.settings,
+            self.reuse,
+            self.kv,
+            chunks,
+            request.prefix_length,
+            prompt_rows=PROMPT_ROWS if request.prompt_embeds is None else request.prompt_embeds.shape[1],
+            encodes_text=request.prompt_embeds is None and "text_encoder" not in self.objects,
+            vae=self.vae.shape if uses_vae and isinstance(self.vae, TiledVAE) and "vae" not in self.objects else None,
+            keeps_frames=output == "np",
+            on_gpu=self.device.type != "cpu",
+            ranks=self.parallel.ranks,
+        )
+
+    def _sampler(self, request: Request, job: Job) -> Sampler:
         settings, model = request.settings, request.settings.model
-        schedule = schedule_for(settings, self.reuse, self.kv, chunks, request.prefix_length)
+        schedule, special = job.schedule, self._special
         denoiser = self.parallel.share_denoiser(self.denoiser)
         if request.prompt_embeds is not None:
             prompts = [(0, request.prompt_embeds[0])]
@@ -97,7 +115,7 @@ class Pipeline:
             rows = self.text_encoder.encode(request.cleaned, model.shape.caption_max_length)
             prompts = [(request.chunk_at(cue.seconds), row) for cue, row in zip(request.cues, rows, strict=True)]
         null, width = denoiser.null_caption(), model.sampler.chunk_width
-        captions = Captions(prompts, null, self._special, model.flags, request.chunks, model.shape.caption_max_length)
+        captions = Captions(prompts, null, special, model.flags, request.chunks, model.shape.caption_max_length)
 
         prefix = None if request.prefix_latents is None else request.prefix_latents[0].to(self.device, torch.float32)
         if request.pixels is not None:
@@ -108,9 +126,14 @@ class Pipeline:
         noise = Noise(settings.seed, request.latent_shape(width), self.device, whole)
         return Sampler(denoiser, model.shape, schedule, self.reuse, KVCache(self.kv, settings), captions, noise, prefix)
 
-    def _generation(self, request: Request, chunks: int, resume: ResumeFolder | None = None) -> Generation:
+    def _generation(self, request: Request, chunks: int, output: str, resume: ResumeFolder | None = None) -> Generation:
+        job = self._job(request, chunks, output)
+        if request.settings.check_memory and self.device.type in ("cpu", "cuda") and "denoiser" not in self.objects:
+            check_fits(job, this_machine(self.device))
+        with naming_remedies(job):
+            sampler = self._sampler(request, job)
         shown = request.settings.progress and self.parallel.rank == 0
-        return Generation(request, self._sampler(request, chunks), self.vae, self.objects, shown, resume)
+        return Generation(request, job, sampler, self.vae, self.objects, shown, resume)
 
     def stream(
         self, prompt: Prompt | None = None, *, resume: str | os.PathLike[str] | None = None, **arguments: Any
@@ -121,7 +144,7 @@ class Pipeline:
         """
         request = make_request(self.settings, prompt, **arguments)
         folder = None if resume is None else ResumeFolder(resume, request, self.objects, self.parallel.rank)
-        return self._generation(request, request.chunks_from(request.first_returned), folder)
+        return self._generation(request, request.chunks_from(request.first_returned), "stream", folder)
 
     def __call__(self, prompt: Prompt | None = None, *, output_type: str = "np", **arguments: Any) -> Output:
         """Arguments: image, video, height, width, num_frames, num_inference_steps, seed, prompt_embeds,
@@ -129,7 +152,7 @@ class Pipeline:
         """
         require_choice("output_type", output_type, ("np", "latent"))
         request = make_request(self.settings, prompt, **arguments)
-        generation = self._generation(request, request.chunks)
+        generation = self._generation(request, request.chunks, output_type)
         latents, frames = [], []
         for latent in generation.latents():
             latents.append(latent.cpu())

@@ -148,6 +148,7 @@ class Settings:
     device: str
     compile: bool
     offload: bool
+    check_memory: bool
     progress: bool
     save_every_seconds: float
     cache_dir: str

@@ -1,6 +1,7 @@
 """One layer of the DiT. `Project` and `Update` are its per-token arithmetic, and can be compiled."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,20 @@ from inference.ops.attention import KV, Attention
 from inference.ops.rotary import rotate
 
 INTERLEAVED_BLOCKS = 8
+SLAB_VALUES = 40_000_000
+"""A larger run goes through the per-token arithmetic in slabs of tokens, which bounds its temporaries."""
+
+
+def slabs(tokens: int, width: int) -> list[slice]:
+    """As few as will do, and as equal as can be."""
+    size = math.ceil(tokens / math.ceil(tokens * width / SLAB_VALUES))
+    return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
+
+
+def _by_slabs(compute: Callable[[slice], Sequence[Tensor]], x: Tensor) -> Sequence[Tensor]:
+    """`compute` takes some of x's tokens, and returns tensors with the tokens in their last dimension but one."""
+    parts = [compute(tokens) for tokens in slabs(*x.shape[1:])]
+    return parts[0] if len(parts) == 1 else [torch.cat(alike, dim=-2) for alike in zip(*parts, strict=True)]
 
 
 @dataclass(eq=False)
@@ -77,7 +92,7 @@ class MagiAttention(nn.Module):
     def forward(self, batch: Batch, going_on: list[bool], cache: Cache, attention: Attention) -> list[Tensor]:
         """Self- and cross-attention results [heads, tokens, size], in turn, of the runs that go on."""
         results = []
-        projected = self.project(batch.x, batch.rotary)
+        projected = _by_slabs(lambda tokens: self.project(batch.x[:, tokens], batch.rotary[:, tokens]), batch.x)
         for run, goes_on, q, k, v, qx, hidden in zip(batch.runs, going_on, *projected, strict=True):
             seen = cache.attend(self.layer, run, Heads(q, k, v, hidden), attention if goes_on else None)
             if seen is not None:
@@ -113,9 +128,10 @@ class Update(nn.Module):
 
 def interleave(results: Sequence[Tensor]) -> Tensor:
     """Each run's self- and cross-attention results to the output projection's input [runs, tokens, width]."""
-    pairs = torch.stack([result.transpose(0, 1) for result in results]).flatten(2)
-    blocks = pairs.unflatten(0, (-1, 2)).unflatten(-1, (INTERLEAVED_BLOCKS, -1))
-    return blocks.movedim(1, 3).flatten(2)
+    blocks = [result.transpose(0, 1).flatten(1).unflatten(1, (INTERLEAVED_BLOCKS, -1)) for result in results]
+    if len(blocks) == 2:  # one run, as at every real size: a single copy
+        return torch.stack(blocks, dim=2).flatten(1)[None]
+    return torch.stack(blocks).unflatten(0, (-1, 2)).movedim(1, 3).flatten(2)
 
 
 class Block(nn.Module):
@@ -125,19 +141,24 @@ class Block(nn.Module):
         self.attention = MagiAttention(shape, layer)
         self.update = Update(shape)
 
+    def _advance(self, batch: Batch, cache: Cache, attention: Attention) -> None:
+        going_on = [run.needs_velocity or not self.last for run in batch.runs]
+        results = self.attention(batch, going_on, cache, attention)
+        if not all(going_on):
+            kept = [index for index, goes_on in enumerate(going_on) if goes_on]
+            batch.runs = [batch.runs[index] for index in kept]
+            if not kept:
+                return
+            batch.x = torch.stack([batch.x[index] for index in kept])
+            batch.condition = torch.stack([batch.condition[index] for index in kept])
+        attended = interleave(results)
+        results.clear()
+        (batch.x,) = _by_slabs(
+            lambda tokens: [self.update(batch.x[:, tokens], attended[:, tokens], batch.condition)], batch.x
+        )
+
     def forward(self, batches: Sequence[Batch], cache: Cache, attention: Attention) -> None:
         """Takes all the step's runs, so that offloaded weights are fetched once a step."""
         for batch in batches:
-            going_on = [run.needs_velocity or not self.last for run in batch.runs]
-            results = self.attention(batch, going_on, cache, attention)
-            if not all(going_on):
-                kept = [index for index, goes_on in enumerate(going_on) if goes_on]
-                batch.runs = [batch.runs[index] for index in kept]
-                if not kept:
-                    continue
-                batch.x = torch.stack([batch.x[index] for index in kept])
-                batch.condition = torch.stack([batch.condition[index] for index in kept])
-            attended = interleave(results)
-            results.clear()
-            batch.x = self.update(batch.x, attended, batch.condition)
+            self._advance(batch, cache, attention)
         cache.end_layer(self.layer)

@@ -89,6 +89,10 @@ def _chosen(tokens: Tensor, run: Run) -> Tensor:
     return tokens if run.tokens is None else tokens[run.tokens]
 
 
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
+
+
 class MagiDiT(nn.Module):
     """Goes layer by layer, and run by run inside a layer, so K/V in flight live for one layer only."""
 
@@ -96,7 +100,7 @@ class MagiDiT(nn.Module):
         self, shape: DitShape, dtype: torch.dtype = torch.float32, attention: Attention = auto_attention
     ) -> None:
         super().__init__()
-        self.shape, self.attention = shape, attention
+        self.shape, self.attention, self.batch_values = shape, attention, BATCH_VALUES
         self.ends = Ends(shape, dtype)
         self.layers = nn.ModuleList(Block(shape, layer) for layer in range(shape.num_layers))
 
@@ -113,7 +117,7 @@ class MagiDiT(nn.Module):
         for index, (run, tokens) in enumerate(zip(runs, patches, strict=True)):
             if run.caption.embedded is None:
                 run.caption.embedded = self.ends.embed_caption(run.caption.rows)
-            fits = bool(groups) and (len(groups[-1]) + 1) * len(tokens) * self.shape.hidden_size <= BATCH_VALUES
+            fits = bool(groups) and (len(groups[-1]) + 1) * len(tokens) * self.shape.hidden_size <= self.batch_values
             if fits and len(patches[index - 1]) == len(tokens):
                 groups[-1].append(index)
             else:
@@ -124,7 +128,7 @@ class MagiDiT(nn.Module):
                 runs=[runs[index] for index in group],
                 x=self.ends.embed_patches(torch.stack([patches[index] for index in group])).to(self.ends.dtype),
                 condition=conditions[group[0] : group[-1] + 1],
-                rotary=torch.stack([_chosen(self.ends.rotary(runs[index]), runs[index]) for index in group]),
+                rotary=_stacked([_chosen(self.ends.rotary(runs[index]), runs[index]) for index in group]),
             )
             for group in groups
         ]

@@ -10,7 +10,7 @@ from inference.checkpoint.locate import is_remote, vae_folder
 from inference.checkpoint.vae import load_vae, open_vae
 from inference.config.settings import DTYPES, require_choice, require_whole
 from inference.model.shape import SPACE_FACTOR, TIME_FACTOR
-from inference.model.vae import ViTVAE
+from inference.model.vae import VaeShape, ViTVAE
 
 PIECE_LATENTS = 3
 TILE_LATENTS = 32
@@ -48,8 +48,8 @@ class TiledVAE:
         require_whole("model.vae.tile_batch", tile_batch, 1, 1024)
         self.path, self.dtype = path, getattr(torch, dtype)
         self.scale_factor, self.tile_batch = scale_factor, tile_batch
-        if not is_remote(path):
-            open_vae(vae_folder(path))
+        self.shape = VaeShape() if is_remote(path) else open_vae(vae_folder(path))[0].shape
+        """For a VAE that is not local, the release's is assumed."""
 
     @cached_property
     def network(self) -> ViTVAE:
@@ -81,6 +81,7 @@ class TiledVAE:
             frames = frames.expand(TIME_FACTOR, -1, -1, -1)
         pieces = frames.movedim(-1, 0).split(PIECE_LATENTS * TIME_FACTOR, dim=1)
         latents = [self._tiled(encoder, piece / 127.5 - 1, encoding=True) for piece in pieces]
+        encoder.cpu()  # it is needed once a video, so it leaves the GPU to the DiT
         return torch.cat(latents, dim=1) * self.scale_factor
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """Attention of one run's queries over blocks of keys and values. No mask: what is passed is visible."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ class KV(NamedTuple):
 Attention = Callable[[Tensor, Sequence[KV]], Tensor]
 """Takes queries [heads, tokens, head size] and the visible blocks; returns the queries' shape."""
 
+AMPERE, HOPPER = 8, 9
+CUDNN_FIRST = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 BLOCKED_FROM_TOKENS = 256
 LOGITS_PER_BLOCK = 1 << 20
 
@@ -49,25 +52,36 @@ def _joined_bias(blocks: Sequence[KV], heads: int) -> Tensor | None:
     return torch.cat(parts, dim=2)
 
 
-def sdpa_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
-    """PyTorch's fused attention. It needs the visible keys in one tensor, so it joins the blocks."""
-    keys, values, bias = join(blocks, len(queries))
-    if bias is not None and queries.is_cuda:
-        # CUDA's memory-efficient kernel takes a bias, but not grouped heads.
+def cuda_attention(queries: Tensor, block: KV, generation: int) -> Tensor:
+    """SDPA, steered to a fused kernel on a GPU of that major compute capability."""
+    keys, values, bias = block
+    fast = (
+        generation >= AMPERE and queries.dtype != torch.float32 and torch.backends.cuda.is_flash_attention_available()
+    )
+    if bias is not None or not fast:
+        # That leaves the memory-efficient kernel, which takes no grouped heads.
         group = len(queries) // len(keys)
         keys, values = keys.repeat_interleave(group, dim=0), values.repeat_interleave(group, dim=0)
-    arguments = (queries[None], keys[None], values[None], None if bias is None else bias[None])
-    grouped = len(keys) != len(queries)
-    if not queries.is_cuda or torch.cuda.get_device_capability(queries.device)[0] < 9:
-        return F.scaled_dot_product_attention(*arguments, enable_gqa=grouped)[0]
-    cudnn_first = [
-        SDPBackend.CUDNN_ATTENTION,
-        SDPBackend.FLASH_ATTENTION,
-        SDPBackend.EFFICIENT_ATTENTION,
-        SDPBackend.MATH,
-    ]
-    with sdpa_kernel(cudnn_first, set_priority=True):
-        return F.scaled_dot_product_attention(*arguments, enable_gqa=grouped)[0]
+    with sdpa_kernel(list(CUDNN_FIRST), set_priority=True) if generation >= HOPPER else nullcontext():
+        return _sdpa(queries, KV(keys, values, bias))
+
+
+def _sdpa(queries: Tensor, block: KV) -> Tensor:
+    keys, values, bias = block
+    mask, grouped = None if bias is None else bias[None], len(keys) != len(queries)
+    return F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, enable_gqa=grouped)[0]
+
+
+def sdpa_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
+    """PyTorch's fused attention. It needs the visible keys in one tensor, so it joins the blocks.
+
+    Attending to each block apart and merging by log-sum-exp would move more bytes than the join: with grouped
+    heads a block's result is wider than its keys and values together.
+    """
+    block = join(blocks, len(queries))
+    if queries.is_cuda:
+        return cuda_attention(queries, block, torch.cuda.get_device_capability(queries.device)[0])
+    return _sdpa(queries, block)
 
 
 def blocked_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
@@ -81,7 +95,7 @@ def blocked_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
     slab = max(128, LOGITS_PER_BLOCK // sum(lengths))
     slab = -(-tokens // -(-tokens // slab))  # equal slabs, so that few kernel shapes are needed
     bias = _joined_bias(blocks, heads)
-    out = queries.new_empty(heads, tokens, size)
+    out = queries.new_empty(tokens, heads, size).transpose(0, 1)  # as the fused kernels lay it out
     logits = queries.new_empty(slab, sum(lengths))
     for head in range(heads):
         for start in range(0, tokens, slab):

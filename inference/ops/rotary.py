@@ -30,4 +30,4 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
     eighth = x.shape[-1] // 8
     first, second, rest = x.split([3 * eighth, 3 * eighth, 2 * eighth], dim=-1)
     own, partner = table.split(1, dim=-2)
-    return torch.addcmul(x * own, torch.cat([second, first, rest], dim=-1), partner)
+    return (x * own).addcmul_(torch.cat([second, first, rest], dim=-1), partner)

@@ -1,0 +1,78 @@
+"""A plan as text."""
+
+from collections.abc import Iterator
+from math import inf
+
+from inference.planning.advice import options_that_fit
+from inference.planning.check import Machine, gigabytes
+from inference.planning.job import Job
+from inference.planning.memory import Memory, estimate_memory, usable
+from inference.planning.work import Work, count_work
+
+
+def _flops(count: int) -> str:
+    scale, unit = next((size, unit) for size, unit in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1, "")) if count >= size)
+    return f"{count / scale:,.1f} {unit}FLOP"
+
+
+def _row(name: str, value: str, note: str = "") -> str:
+    return f"  {name:<22}{value:>14}  {note}".rstrip()
+
+
+def _work(job: Job, work: Work) -> Iterator[str]:
+    yield "Work" if work.runs_exact else "Work, at most: this reuse policy decides from the latents"
+    yield _row("chunk runs", f"{work.chunk_runs:,}")
+    note = f"{work.attention_flops / work.flops:.0%} attention, for a prompt of {job.prompt_rows} tokens"
+    yield _row("DiT", _flops(work.flops), note + ("" if job.kv.budget is None else "; with kv.budget, an estimate"))
+
+
+def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
+    settings, encoder = job.settings, job.settings.model.text_encoder
+    scheme = "fp8" if settings.model.fp8 else settings.quant["scheme"]
+    precision = settings.model.dtype if scheme == "none" else scheme
+    parked = "in host memory" if job.on_gpu and getattr(job.kv, "offload", False) else ""
+    text = f"{encoder.get('dtype')} on {encoder.get('device')}" + ("" if encoder.get("keep_loaded") else ", then freed")
+    yield "Memory" + (f", for each of {job.ranks} ranks" if job.ranks > 1 else "")
+    yield _row("DiT weights", gigabytes(memory.dit), precision + (", streamed" if settings.offload else ""))
+    yield _row("T5 weights", gigabytes(memory.text_encoder), text if memory.text_encoder else "not counted")
+    yield _row("VAE weights", gigabytes(memory.vae), "encoder and decoder" if job.prefix else "the decoder")
+    yield _row("K/V, finished chunks", gigabytes(memory.history), parked)
+    yield _row("K/V, kept for reuse", gigabytes(memory.in_flight))
+    yield _row("activations", gigabytes(memory.activations), f"up to {work.step_runs} runs a step")
+    yield _row("decoding", gigabytes(memory.decoding), "between steps, beside the DiT and its K/V")
+    if memory.moved:
+        yield _row("moved to the GPU", gigabytes(memory.moved), f"at most, in each of {work.passes:,} steps")
+    yield "Peak"
+    if job.on_gpu:
+        yield _row("GPU", gigabytes(memory.gpu), "tensors only")
+    yield _row("host", gigabytes(memory.host), "all ranks together" if job.ranks > 1 else "")
+
+
+def _verdict(job: Job, work: Work, memory: Memory, machine: Machine) -> Iterator[str]:
+    limits = [f"a card with {gigabytes(max(0, usable(machine.gpu)))} for tensors"] if 0 < machine.gpu < inf else []
+    limits += [f"{gigabytes(machine.host)} of host memory"] if machine.host < inf else []
+    if machine.fits(memory):
+        yield f"It fits {' and '.join(limits)}."
+        return
+    options = options_that_fit(job, work, machine.fits)
+    yield f"It does not fit {' and '.join(limits)}. " + (
+        "Add one of:" if options else "Choose a smaller size or model."
+    )
+    width = max((len(" ".join(option.overrides)) for option in options), default=0)
+    for option in options:
+        gpu = f"GPU {gigabytes(option.memory.gpu):>8}  " if job.on_gpu else ""
+        effect = "same video" if option.same_video else "changes the video"
+        yield f"  {' '.join(option.overrides):<{width}}  {gpu}host {gigabytes(option.memory.host):>8}  {effect}"
+
+
+def describe(job: Job, machine: Machine | None) -> str:
+    """With a machine, it also says whether the job fits, and what would make it."""
+    settings, work = job.settings, count_work(job)
+    memory = estimate_memory(job, work)
+    title = (
+        f"{settings.model.name} on {'GPU' if job.on_gpu else 'CPU'}: {settings.width}x{settings.height}, "
+        f"{settings.num_frames:,} frames, {settings.num_inference_steps} steps, "
+        f"{job.chunks:,} x {settings.chunk_tokens:,} tokens"
+    )
+    verdict = _verdict(job, work, memory, machine) if machine else ()
+    return "\n".join([title, *_work(job, work), *_memory(job, work, memory), *verdict])

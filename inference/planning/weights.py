@@ -1,0 +1,59 @@
+"""The bytes of each stage's weights, from their dimensions alone."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from inference.checkpoint.files import read_json
+from inference.checkpoint.layout import LAYERS, expected_tensors
+from inference.checkpoint.locate import is_remote, t5_folder
+from inference.config.settings import DTYPES, Settings, require_choice
+from inference.model.vae import VaeShape
+from inference.quant.formats import format_for
+
+T5_TARGET = "inference.model.text.T5Encoder"
+T5_XXL_PARAMETERS = 4_762_310_656
+
+
+class DitBytes(NamedTuple):
+    ends: int
+    layers: list[int]
+
+    @property
+    def total(self) -> int:
+        return self.ends + sum(self.layers)
+
+
+def itemsize(dtype: str) -> int:
+    require_choice("dtype", dtype, DTYPES)
+    return getattr(torch, dtype).itemsize
+
+
+def dit_bytes(settings: Settings) -> DitBytes:
+    model = settings.model
+    sizes: Counter[str] = Counter()
+    for spec in expected_tensors(model.shape, getattr(torch, model.dtype), format_for(settings)):
+        owner = spec.name.split(".")[2] if spec.name.startswith(LAYERS) else "ends"
+        sizes[owner] += math.prod(spec.shape) * spec.dtype.itemsize
+    return DitBytes(sizes.pop("ends"), list(sizes.values()))
+
+
+def text_encoder_bytes(settings: Settings) -> int:
+    """T5-XXL is assumed for a T5 that is not local. An encoder of the user's own counts as 0."""
+    encoder = settings.model.text_encoder
+    if encoder["_target_"] != T5_TARGET:
+        return 0
+    if is_remote(encoder["path"]):
+        return T5_XXL_PARAMETERS * itemsize(encoder["dtype"])
+    config = read_json(t5_folder(encoder["path"]) / "config.json")
+    mlp = config["d_ff"] * (3 if config.get("feed_forward_proj", "").startswith("gated") else 2)
+    layer = 4 * config["num_heads"] * config["d_kv"] + mlp + 2
+    return config["d_model"] * (config["vocab_size"] + config["num_layers"] * layer) * itemsize(encoder["dtype"])
+
+
+def vae_half_bytes(shape: VaeShape, dtype: str) -> int:
+    """Of the encoder or the decoder, which differ by a few small layers."""
+    block = (4 + 2 * shape.mlp_ratio) * shape.embed_dim + 9 + shape.mlp_ratio
+    return int(shape.embed_dim * (shape.depth * block + math.prod(shape.grid))) * itemsize(dtype)
