@@ -1,11 +1,25 @@
 """`parallel=none`, which is also the interface that other choices implement."""
 
+import os
+
 import torch
 
-from inference.config.settings import Settings
+from inference.config.settings import Settings, require
 from inference.errors import InputError
 from inference.model.run import Denoiser
-from inference.model.stages import VideoCodec
+from inference.model.stages import TextEncoder, VideoCodec
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"device={name} is not known. Use auto, cpu, cuda or cuda:N.") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device={name}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use device=auto.")
+    return device
 
 
 class OneProcess:
@@ -20,17 +34,20 @@ class OneProcess:
 
     def start(self, settings: Settings) -> torch.device:
         """Refuse what cannot work, and return this process's device."""
-        if settings.device == "auto":
-            return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            device = torch.device(settings.device)
-        except RuntimeError as error:
-            raise InputError(f"device={settings.device} is not known. Use auto, cpu, cuda or cuda:N.") from error
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            raise InputError(
-                f"device={settings.device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use device=auto."
-            )
-        return device
+        launched = os.environ.get("WORLD_SIZE") or "1"
+        require(
+            launched == "1",
+            f"This is one of {launched} processes (WORLD_SIZE={launched}), and with parallel=none each would write "
+            "the same video. Add parallel=context, or unset WORLD_SIZE if the processes have separate jobs.",
+        )
+        return choose_device(settings.device)
+
+    def agree(self, choice: bool) -> bool:
+        """Rank 0's choice, for what the ranks must do together but would decide apart, as by the clock."""
+        return choice
+
+    def share_text_encoder(self, text_encoder: TextEncoder) -> TextEncoder:
+        return text_encoder
 
     def share_denoiser(self, denoiser: Denoiser) -> Denoiser:
         return denoiser

@@ -1,0 +1,96 @@
+"""`parallel=context`: one video on all the processes that torchrun started."""
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from inference.config.compose import instantiate
+from inference.config.settings import Settings, require, require_whole
+from inference.model.run import Denoiser
+from inference.model.stages import TextEncoder, VideoCodec
+from inference.model.tiling import TiledVAE
+from inference.parallel.group import Group
+from inference.parallel.single import OneProcess, choose_device
+from inference.parallel.stages import SharedTextEncoder, SharedVAE
+from inference.parallel.ulysses import SharedDenoiser
+
+LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def _own_device(name: str) -> torch.device:
+    device = choose_device(name)
+    if device.type != "cuda":
+        return device
+    require(device.index is None, f"device={name} would put every rank on one GPU. Use device=auto.")
+    index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
+    require(index < count, f"There is no GPU for local rank {index}: PyTorch sees {count}. Lower --nproc-per-node.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class ContextParallel(OneProcess):
+    """Joins the default process group, or uses it as it is if the caller has already set it up."""
+
+    def __init__(self, timeout_seconds: int = 1800) -> None:
+        require_whole("parallel.timeout_seconds", timeout_seconds, 1, 10**6)
+        self._timeout = timedelta(seconds=timeout_seconds)
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._group.ranks
+
+    def _join(self, device: torch.device) -> None:
+        missing = [name for name in LAUNCHER_VARIABLES if name not in os.environ]
+        require(
+            not missing,
+            f"parallel=context needs torchrun ({', '.join(missing)} not set). Start it as: "
+            "torchrun --standalone --nproc-per-node 2 -m inference generate ... parallel=context",
+        )
+        if device.type == "cuda":
+            # Never left explicitly: NCCL's shutdown waits for the others, and would keep a failed rank alive.
+            dist.init_process_group("nccl", timeout=self._timeout, device_id=device)
+        else:
+            dist.init_process_group("gloo", timeout=self._timeout)
+            atexit.register(_leave)
+
+    def start(self, settings: Settings) -> torch.device:
+        require(
+            not settings.denoiser["_target_"].startswith("inference.export."),
+            "denoiser=onnx cannot exchange heads inside its graph. Use denoiser=torch, or parallel=none.",
+        )
+        kv = instantiate(settings.kv)
+        require(
+            not kv.reads_hidden,
+            f"The kv method {type(kv).__name__} needs all heads in one process. Choose another kv=, or parallel=none.",
+        )
+        device = _own_device(settings.device)
+        if not dist.is_initialized():
+            self._join(device)
+        self._group = Group(dist.get_rank(), dist.get_world_size(), device)
+        self._patch_size = settings.model.shape.patch_size
+        return device
+
+    def agree(self, choice: bool) -> bool:
+        return bool(self._group.gather_numbers(torch.tensor([int(choice)]))[0])
+
+    def share_text_encoder(self, text_encoder: TextEncoder) -> TextEncoder:
+        return SharedTextEncoder(text_encoder, self._group)
+
+    def share_denoiser(self, denoiser: Denoiser) -> Denoiser:
+        return SharedDenoiser(denoiser, self._group, self._patch_size)
+
+    def share_vae(self, vae: VideoCodec) -> VideoCodec:
+        """A user's own VAE has no tiles that we know of, so every rank runs all of it."""
+        return SharedVAE(vae, self._group) if type(vae) is TiledVAE else vae

@@ -1,0 +1,117 @@
+"""Work that the tests do on one rank, and that launched ranks do too: `python -m tests.parallel.jobs FOLDER JOB...`."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import inference
+from inference.cli.main import main
+from inference.errors import InputError
+from inference.reuse.policy import NoReuse, ReusePolicy
+from tests.conftest import Case
+
+SMALL = ("num_inference_steps=8", "num_frames=40", "progress=false", "device=cpu")
+PROMPT = "a red circle moves right"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewTokens(ReusePolicy):
+    """Runs 1, 2, 3, ... scattered tokens, so that some ranks get none."""
+
+    @property
+    def runs_subsets(self):
+        return True
+
+    def choose(self, window):
+        order = (torch.arange(32) * 13 % 32).reshape(2, 4, 4)
+        return [order < flight.step if flight.step else True for flight in window.flights]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkipsOnRankOne(ReusePolicy):
+    def choose(self, window):
+        return [not (os.environ["RANK"] == "1" and flight.step == 1) for flight in window.flights]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiesOnRankOne(NoReuse):
+    def choose(self, window):
+        if os.environ["RANK"] == "1" and window.step == 2:
+            os._exit(9)
+        return super().choose(window)
+
+
+def _summary(out):
+    return {"latents": out.latents, "stats": out.stats}
+
+
+def _case(name):
+    def job(*parallel):
+        case = Case(name)
+        return _summary(case.run(case.pipeline(*parallel)))
+
+    return job
+
+
+def _nano(*overrides, **objects):
+    def job(*parallel, seed=0):
+        embeds = torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0))
+        pipe = inference.load(*SMALL, *overrides, *parallel, **objects)
+        return _summary(pipe(prompt_embeds=embeds, seed=seed, output_type="latent"))
+
+    return job
+
+
+def tiles(*parallel):
+    """Four tiles of four shapes to decode, and then fewer tiles than ranks to encode."""
+    pipe = Case("distill_t2v").pipeline(*parallel)
+    latents = torch.randn(16, 1, 26, 28, generator=torch.Generator().manual_seed(0)) * 0.2
+    sizes = []
+    pipe.vae.network.decoder.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
+    frames = pipe.vae.decode(latents)
+    return {"frames": frames, "encoded": pipe.vae.encode(frames[:, :32, :48]), "tiles_run": sum(sizes)}
+
+
+def text(*parallel):
+    class Encoder:
+        used = False
+
+        def encode(self, prompts, max_tokens):
+            self.used = True
+            return [torch.arange(2.0 * len(prompt)).reshape(-1, 2) for prompt in prompts]
+
+    encoder, ranks = Encoder(), inference.load(*SMALL, *parallel).parallel
+    rows = ranks.share_text_encoder(encoder).encode(["a", "abc"], 800)
+    return {"rows": rows, "used": encoder.used, "agreed": [ranks.agree(ranks.rank == r) for r in (0, 1)]}
+
+
+def command(*parallel):
+    return main(["generate", PROMPT, "-o", f"{sys.argv[1]}/out.mp4", *SMALL, *parallel])
+
+
+def other_seed(*parallel):
+    return _nano()(*parallel, seed=int(os.environ["RANK"]))
+
+
+JOBS = {
+    **{name: _case(name) for name in ("distill_t2v", "base_v2v", "distill_t2v_bf16", "flowcache_compress")},
+    "motioncache": _nano(
+        "reuse=motioncache", "reuse.warmup_steps=2", "reuse.tokens_from_step=2", "reuse.threshold=0.1"
+    ),
+    "few_tokens": _nano(reuse=FewTokens()),
+    "importance": _nano("reuse=forecast", "reuse.plan=[1,1,2,2]", "kv=importance", "kv.budget=0.75", "num_frames=64"),
+    "other_decisions": _nano(reuse=SkipsOnRankOne()),
+    "death": _nano(reuse=DiesOnRankOne()),
+    **{job.__name__: job for job in (tiles, text, command, other_seed)},
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        try:
+            result = JOBS[name]("parallel=context", "parallel.timeout_seconds=120")
+        except InputError as error:
+            result = str(error)
+        torch.save(result, Path(sys.argv[1], f"{name}-{os.environ['RANK']}.pt"))
