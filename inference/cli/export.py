@@ -1,0 +1,32 @@
+"""Write the denoiser as an ONNX graph."""
+
+import argparse
+from pathlib import Path
+
+from inference.config.settings import require
+from inference.errors import InputError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="such as model=nano_base")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
+
+
+def run(args: argparse.Namespace) -> None:
+    from inference.config.compose import compose
+    from inference.export.folder import check_exportable, require_package
+
+    settings, output = compose(args.overrides), args.output.expanduser()
+    check_exportable(settings)
+    require_package("onnx")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        require(not any(output.iterdir()), f"{output} is not empty. Name a new folder with -o.")
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {output}: {error.strerror}. Name another with -o.") from error
+
+    from inference.export.writing import write_export
+
+    write_export(settings, output)
+    size = sum(file.stat().st_size for file in output.iterdir())
+    print(f"{output}: {settings.model.name}, {size / 1e6:,.1f} MB. Run it with denoiser=onnx and denoiser.path.")

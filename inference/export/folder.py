@@ -1,0 +1,74 @@
+"""An exported denoiser's folder, and the settings that it can serve. Nothing here loads torch."""
+
+import json
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from inference.config.settings import Settings, require
+from inference.errors import InputError
+from inference.version import VERSION
+
+FORMAT, FORMAT_VERSION = "magiflow.onnx", 1
+MANIFEST, GRAPH, TENSORS = "export.json", "denoiser.onnx", "sampler.safetensors"
+WEIGHTS = f"{GRAPH}.data"
+
+
+def kv_names(prefix: str, layer: int) -> tuple[str, str]:
+    return f"{prefix}.{layer}.key", f"{prefix}.{layer}.value"
+
+
+def query_name(layer: int) -> str:
+    return f"present.{layer}.query"
+
+
+def require_package(name: str) -> None:
+    require(find_spec(name), f"The package {name} is missing. Install the extra: pip install 'magiflow[onnx]'.")
+
+
+def check_exportable(settings: Settings) -> None:
+    model, scheme = settings.model, settings.quant["scheme"]
+    require(not model.fp8, f"The FP8 linears of {model.name} have no ONNX form. Choose the model without _quant.")
+    require(scheme == "none", f"The linears of quant={scheme} have no ONNX form. Use quant=none.")
+    require(
+        model.dtype == "float32",
+        f"The ONNX graph is fp32, not model.dtype={model.dtype}. Add model.dtype=float32.",
+    )
+
+
+def _identity(settings: Settings) -> dict[str, Any]:
+    return {"distill": settings.model.distill, **asdict(settings.model.shape)}
+
+
+def write_manifest(folder: Path, settings: Settings) -> None:
+    manifest = {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "magiflow": VERSION,
+        "model": settings.model.name,
+        "network": _identity(settings),
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+
+
+def check_folder(folder: Path, settings: Settings) -> None:
+    """Refuse a folder that is not a whole export of this model."""
+    remedy = "Set denoiser.path to a folder that `magiflow export` wrote."
+    for name in (MANIFEST, GRAPH, WEIGHTS, TENSORS):
+        require((folder / name).is_file(), f"{folder / name} does not exist. {remedy}")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        require(manifest["format"] == FORMAT, f"its format is {manifest['format']}")
+        newer = manifest["version"] > FORMAT_VERSION
+        name, network = (None, {}) if newer else (manifest["model"], dict(manifest["network"]))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read {folder / MANIFEST}: {error}. {remedy}") from error
+    require(not newer, f"{folder} is from a newer magiflow. Upgrade, or export it again.")
+    wanted = _identity(settings)
+    changed = [f"{key} is {value}, not {wanted.get(key)}" for key, value in network.items() if wanted.get(key) != value]
+    require(
+        not changed,
+        f"{folder} was exported from {name}, whose {'; '.join(changed[:3])}. "
+        f"Choose that model=, or export {settings.model.name}.",
+    )
