@@ -3,6 +3,7 @@ defaults: [_magi, _self_]
 height: 720
 width: 1280
 num_inference_steps: 32
+seed: 1234
 model:
   name: magi_24b_base
   weights: ${model.root}/magi/24B_base

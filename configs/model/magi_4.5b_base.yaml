@@ -3,6 +3,7 @@ defaults: [_magi, _self_]
 height: 720
 width: 720
 num_inference_steps: 64
+seed: 1234
 model:
   name: magi_4.5b_base
   weights: ${model.root}/magi/4.5B_base
