@@ -1,5 +1,6 @@
 """The plain ways to save as much: fewer steps for reuse, and a window or the model's own reach for KV."""
 
+import json
 import math
 from dataclasses import replace
 
@@ -10,8 +11,8 @@ from inference.sampling.schedule import Schedule
 from inference.sweep.grid import LOSSY, Composer
 from inference.sweep.setting import Entry, Setting, without
 
-STORAGE_KEYS = ("budget", "bits", "group")
-"""Keys of `kv` that start so decide the history's bytes, and pass from a method to its window."""
+STORAGE_KEYS = ("budget", "bits", "offload")
+"""The keys of `kv` that pass from a method to its window."""
 
 
 def step_unit(settings: Settings) -> int:
@@ -28,7 +29,7 @@ def _plain_runs(setting: Setting, steps: int) -> int:
     return sum(map(len, planned))
 
 
-def fewer_steps(entry: Entry, runs_saved: float, composer: Composer) -> Entry | None:
+def _fewer_steps(entry: Entry, runs_saved: float, composer: Composer) -> Entry | None:
     """The fewest plain steps that save no more runs than the entry did. None if that is all of them."""
     history = ["kv=full"] if entry.setting.sees_all else []
     plain = composer([*without(entry.reference.overrides, *LOSSY), *history])
@@ -47,16 +48,25 @@ def _with_kv(entry: Entry, choice: str, composer: Composer) -> Setting:
     return composer([*(without(rest, *LOSSY) if composer(rest).sees_all else rest), f"kv={choice}"])
 
 
-def native(entry: Entry, composer: Composer) -> Entry:
-    return replace(entry, setting=_with_kv(entry, "native", composer))
-
-
-def window(entry: Entry, composer: Composer) -> Entry:
+def _window(entry: Entry, composer: Composer) -> Entry:
     """A window without sinks, of the entry's budget and bits."""
     plain, own = _with_kv(entry, "window", composer), entry.setting.settings.kv
     sizes = [
-        f"kv.{key}={'null' if own[key] is None else own[key]}"
+        f"kv.{key}={own[key] if isinstance(own[key], str) else json.dumps(own[key])}"
         for key, default in plain.settings.kv.items()
-        if key.startswith(STORAGE_KEYS) and own.get(key, default) != default
+        if key in STORAGE_KEYS and own.get(key, default) != default
     ]
     return replace(entry, setting=composer([*plain.overrides, *sizes]))
+
+
+def baselines_of(entry: Entry, runs_saved: float | None, composer: Composer) -> list[tuple[str, Entry]]:
+    """Each with its role, the closest match first. `runs_saved` is measured against the reference."""
+    found = []
+    if entry.setting.reuses and runs_saved is not None and (fewer := _fewer_steps(entry, runs_saved, composer)):
+        found.append(("fewer steps", fewer))
+    if entry.setting.evicts:
+        window = _window(entry, composer)
+        differs_in_kv_only = window.setting.differences(entry.setting) <= {"kv"}
+        found.insert(0 if differs_in_kv_only else len(found), ("window", window))
+        found.append(("native", replace(entry, setting=_with_kv(entry, "native", composer))))
+    return found

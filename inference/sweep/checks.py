@@ -16,9 +16,9 @@ ONE_PROCESS = "inference.parallel.single.OneProcess"
 SAMPLED_BYTES = 2**18
 
 
-def _check_setting(setting: Setting) -> None:
+def _check_setting(setting: Setting, runs_here: bool) -> None:
     from inference.kv.compressor import KVCompressor
-    from inference.pipeline import schedule_for
+    from inference.pipeline import Pipeline, schedule_for
     from inference.reuse.policy import ReusePolicy
 
     settings = setting.settings
@@ -26,9 +26,12 @@ def _check_setting(setting: Setting) -> None:
     require(isinstance(reuse, ReusePolicy), f"reuse={reuse!r} must be a ReusePolicy.")
     require(isinstance(kv, KVCompressor), f"kv={kv!r} must be a KVCompressor.")
     schedule_for(settings, reuse, kv, chunks=1)
+    if runs_here:
+        Pipeline(settings)
 
 
-def check_entries(entries: Sequence[Entry], cases: Sequence[Case]) -> None:
+def check_entries(entries: Sequence[Entry], cases: Sequence[Case], runs_here: bool) -> None:
+    """The device is checked only if the jobs run on this machine: a cluster's login node has no GPU."""
     settings = {setting.id: setting for entry in entries for setting in (entry.setting, entry.reference)}
     recall = cases[0].clip is not None
     for setting in settings.values():
@@ -44,7 +47,7 @@ def check_entries(entries: Sequence[Entry], cases: Sequence[Case]) -> None:
         )
     for setting in settings.values():
         try:
-            _check_setting(setting)
+            _check_setting(setting, runs_here)
         except InputError as error:
             raise InputError(f"With {' '.join(setting.overrides) or 'the defaults'}: {error}") from error
 

@@ -57,6 +57,12 @@ def _count(override: Override, limit: int) -> int:
     return count
 
 
+def _as_typed(override: str) -> str:
+    """Hydra hands true and false back in Python's spelling."""
+    key, _, value = override.partition("=")
+    return f"{key}={value.lower()}" if value in ("True", "False") else override
+
+
 def expand(arguments: Sequence[str], limit: int = MAX_SETTINGS) -> list[Point]:
     """The grid of Hydra's basic sweeper."""
     overrides = _parse(arguments)
@@ -67,7 +73,7 @@ def expand(arguments: Sequence[str], limit: int = MAX_SETTINGS) -> list[Point]:
     )
     deletions = [str(override.input_line) for override in overrides if override.is_delete()]
     grid = BasicSweeper.split_arguments([override for override in overrides if not override.is_delete()], None)
-    return [(*point, *deletions) for point in grid[0]]
+    return [(*map(_as_typed, point), *deletions) for point in grid[0]]
 
 
 @dataclass(frozen=True)
@@ -123,7 +129,7 @@ class Composer:
         if group not in COMPONENTS or not inner:
             return True
         chosen, name = self([item for item in point if _is_choice(item)]), inner.partition(".")[0]
-        if group == "kv" and name.startswith("budget") and not chosen.evicts:
+        if group == "kv" and name == "budget" and not chosen.evicts:
             return False
         return name in getattr(chosen.settings, group)
 

@@ -72,7 +72,7 @@ def _draw(axes: Axes, results: pd.DataFrame, panel: Panel) -> None:
     summary = summarise(results, panel.quality)
     drawn, (quality, cost) = summary.dropna(subset=list(panel)), panel
     front = pareto_front(summary, panel)
-    axes.plot(front[cost], front[quality], color=FRONT, linewidth=5, alpha=0.6, solid_capstyle="round", zorder=1)
+    axes.step(front[cost], front[quality], where="post", color=FRONT, linewidth=4, alpha=0.6, zorder=1)
     for role, colour, marker in STYLES:
         rows = drawn[drawn["role"] == role].sort_values(cost)
         if role in ("fewer steps", "window"):
@@ -117,7 +117,7 @@ def _legend(results: pd.DataFrame) -> list[Line2D]:
         for role, colour, marker in STYLES
         if role in roles
     ]
-    handles.append(Line2D([], [], color=FRONT, linewidth=5, alpha=0.6, label="Pareto front"))
+    handles.append(Line2D([], [], color=FRONT, linewidth=4, alpha=0.6, label="Pareto front"))
     return [*handles, Line2D([], [], color=INK, linestyle=":", label="the reference's cost")]
 
 

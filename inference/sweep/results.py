@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 CASE = ["prompt", "seed", "clip"]
+ROLES = ("reference", "method", "fewer steps", "window", "native")
 DEFAULT_CHOICES = ("preset=none", "reuse=none", "quant=none")
 
 
@@ -55,6 +56,11 @@ def _value_of(entry: Json, key: str) -> Any:
     return None if written.get(key) == "null" else written.get(key)
 
 
+def _place(entry: Json) -> tuple[int, int]:
+    steps = entry["config"]["num_inference_steps"] if entry["role"] == "fewer steps" else 0
+    return ROLES.index(entry["role"]), steps
+
+
 def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     """A row for each setting, prompt and seed, with the columns of results.csv. Text is as it was given."""
     import pandas as pd
@@ -65,7 +71,7 @@ def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     labels = labels_of(entries)
     keys = list(dict.fromkeys(key_of(item) for entry in entries for item in shown_overrides(entry)))
     rows, measured = [], set()
-    for entry in entries:
+    for entry in sorted(entries, key=_place):
         about = {name: labels.get(entry[name]) for name in ("reference", "baseline")}
         about |= {"setting": labels[entry["id"]], "role": entry["role"], **{key: _value_of(entry, key) for key in keys}}
         for result in sorted(source.results(entry["id"]), key=lambda r: (r["prompt"], r["clip"] or 0, r["seed"])):

@@ -4,7 +4,7 @@ import statistics
 import sys
 import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -18,6 +18,7 @@ from inference.sweep.metrics import COSTS, QUALITY, column_of, load_metrics
 from inference.sweep.setting import Case, Entry, digest, key_of
 
 BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
+LOCAL_LAUNCHERS = (".BasicLauncher", ".JoblibLauncher", ".LocalLauncher")
 LOADED = ("model", "quant", "attention", "denoiser", "compile", "offload", "device")
 """Settings that differ in one of these keys do not share weights."""
 
@@ -51,11 +52,12 @@ class Sweep:
         self.entries: dict[str, Entry] = {}
         """All that this run has asked for so far."""
         self._composer, self._name = Composer(), uuid.uuid4().hex
-        self._progress = "progress=false" not in map(str.lower, self.arguments.task)
+        self._progress = "progress=false" not in self.arguments.task
 
     def run(self) -> None:
         self.folder.check()
-        sweeper = hydra_config(self.folder, self.arguments.hydra).sweeper
+        hydra = hydra_config(self.folder, self.arguments.hydra)
+        sweeper, self._runs_here = hydra.sweeper, hydra.launcher._target_.endswith(LOCAL_LAUNCHERS)
         params = {str(key): value for key, value in (sweeper.get("params") or {}).items()}
         self._swept = [*self.arguments.swept, *map(key_of, params)]
         columns = [*QUALITY, *COSTS, *load_metrics(self.metrics)]
@@ -91,7 +93,7 @@ class Sweep:
     def _evaluate(self, points: Sequence[Point]) -> list[Entry]:
         settings = settings_of(points, self._composer)
         entries = entries_of(settings, self._swept, self.arguments.reference, self._composer)
-        check_entries(entries, self.cases)
+        check_entries(entries, self.cases, self._runs_here)
         self.folder.claim(fingerprints(entries))
         self._complete("references", [entry.reference_entry for entry in entries])
         self._complete("settings", entries)
@@ -99,33 +101,23 @@ class Sweep:
             self._add_baselines([entry for entry in entries if not entry.is_reference])
         return entries
 
-    def _add_baselines(self, entries: Sequence[Entry]) -> None:
-        from inference.sweep import baselines
+    def _runs_saved(self, entry: Entry) -> float | None:
+        own, exact = self._values(entry, "chunk_runs"), self._values(entry.reference_entry, "chunk_runs")
+        saved = [exact[case] - own[case] for case in own if case in exact]
+        return statistics.fmean(saved) if saved else None
 
-        added: list[Entry] = []
+    def _add_baselines(self, entries: Sequence[Entry]) -> None:
+        from inference.sweep.baselines import baselines_of
+
+        added = []
         for entry in entries:
-            found: dict[str, Entry] = {}  # the last is the one that the entry is paired with
-            own, exact = self._values(entry, "chunk_runs"), self._values(entry.reference_entry, "chunk_runs")
-            saved = [exact[case] - own[case] for case in own if case in exact]
-            if entry.setting.evicts:
-                found["native"] = baselines.native(entry, self._composer)
-            if entry.setting.reuses and saved:
-                fewer = baselines.fewer_steps(entry, statistics.fmean(saved), self._composer)
-                found |= {"fewer steps": fewer} if fewer else {}
-            if entry.setting.evicts:
-                window = baselines.window(entry, self._composer)
-                found = (
-                    found | {"window": window}
-                    if window.setting.reuses == entry.setting.reuses
-                    else {"window": window} | found
-                )
-            for role, baseline in found.items():
+            found = baselines_of(entry, self._runs_saved(entry), self._composer)
+            for role, baseline in found:
                 if not baseline.is_reference:
                     self.folder.register(baseline, role=role)
                     added.append(baseline)
-            paired = [baseline for baseline in found.values() if baseline.id != entry.id]
-            if paired:
-                self.folder.register(entry, baseline=paired[-1].id)
+            if others := [baseline.id for _, baseline in found if baseline.id != entry.id]:
+                self.folder.register(entry, baseline=others[0])
         self._complete("baselines", added)
 
     def _lacks(self, entry: Entry, case: Case) -> bool:
@@ -147,7 +139,7 @@ class Sweep:
         return [job for jobs in by_weights.values() for job in jobs]
 
     def _complete(self, name: str, entries: Sequence[Entry]) -> None:
-        """Run what the folder lacks of these. Nothing is tried twice in one sweep."""
+        """Run what the folder lacks of these. An entry that this sweep has seen is not tried again."""
         fresh = {entry.id: entry for entry in entries if entry.id not in self.entries}
         self.entries |= fresh
         for entry in fresh.values():
@@ -156,16 +148,22 @@ class Sweep:
         if fresh and self._progress:
             lacking, total = sum(len(job.cases) for job in jobs), len(fresh) * len(self.cases)
             print(f"{name}: {lacking} videos to make, {total - lacking} kept from before", file=sys.stderr)
-        if not jobs:
-            return
+        if jobs:
+            self._launch(jobs)
+
+    def _launch(self, jobs: Sequence[Job]) -> None:
         try:
             launch(Task(self.folder, self.metrics, self._name, jobs, self._progress), self.arguments.hydra)
         except Exception as error:  # a process was killed, or the launcher itself failed
-            self._record_lost(jobs, f"The job did not finish. {type(error).__name__}: {' '.join(str(error).split())}")
+            reason = f"The job did not finish. {type(error).__name__}: {' '.join(str(error).split())[:1000]}"
+            for job in jobs:
+                left = Job(job.entry, tuple(case for case in job.cases if self._lacks(job.entry, case)))
+                if len(jobs) == 1:
+                    self._record_lost(left, reason)
+                elif left.cases:  # launchers give up on all jobs when one dies, so each is tried alone
+                    self._launch([left])
 
-    def _record_lost(self, jobs: Sequence[Job], error: str) -> None:
-        for job in jobs:
-            for case in job.cases:
-                result = self.folder.result(job.entry.id, case.id) or asdict(case) | {"case": case.id, "values": {}}
-                if self._lacks(job.entry, case) and not result.get("error"):
-                    self.folder.store(job.entry.id, case.id, result | {"error": error[:1000]})
+    def _record_lost(self, job: Job, reason: str) -> None:
+        for case in job.cases:
+            result = self.folder.result(job.entry.id, case.id) or case.empty_result()
+            self.folder.store(job.entry.id, case.id, result | {"error": reason})

@@ -12,7 +12,7 @@ from inference.config.settings import Settings
 NATIVE = "inference.kv.compressor.Native"
 FULL = "inference.kv.compressor.Full"
 NO_REUSE = "inference.reuse.policy.NoReuse"
-WITHOUT_EFFECT = ("seed", "progress", "cache_dir", "save_every_seconds")
+WITHOUT_EFFECT = ("seed", "progress", "cache_dir", "save_every_seconds", "check_memory")
 """Keys that do not tell two settings apart. The seed belongs to the case."""
 
 
@@ -102,3 +102,6 @@ class Case:
     @property
     def id(self) -> str:
         return digest(self.prompt, self.seed, self.clip)
+
+    def empty_result(self) -> dict[str, Any]:
+        return asdict(self) | {"case": self.id, "values": {}}

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,7 @@ class Worker:
 
     def run(self, entry: Entry, case: Case) -> Json:
         """Store the result. A failure is a result too, and keeps what an earlier run measured."""
-        result = (self.folder.result(entry.id, case.id) or {"values": {}}) | asdict(case) | {"case": case.id}
-        result["error"] = None
+        result = (self.folder.result(entry.id, case.id) or case.empty_result()) | {"error": None}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", MagiflowWarning)  # given by the checks, or a column of the results

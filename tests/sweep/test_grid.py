@@ -1,0 +1,98 @@
+import pytest
+
+from inference.errors import InputError
+from inference.sweep.baselines import baselines_of
+from inference.sweep.grid import Arguments, Composer, entries_of, expand, settings_of
+
+
+@pytest.fixture(scope="module")
+def composer():
+    return Composer()
+
+
+def plan(composer, *overrides):
+    arguments = Arguments.split(overrides)
+    settings = settings_of(expand(arguments.task), composer)
+    return entries_of(settings, arguments.swept, arguments.reference, composer)
+
+
+def pairs(entries):
+    return [(" ".join(entry.setting.overrides), " ".join(entry.reference.overrides)) for entry in entries]
+
+
+def test_the_grammar_is_hydras():
+    assert expand(["a=range(1,3)", "b=[1,2],[3]", "~c"]) == [
+        ("a=1", "b=[1,2]", "~c"),
+        ("a=1", "b=[3]", "~c"),
+        ("a=2", "b=[1,2]", "~c"),
+        ("a=2", "b=[3]", "~c"),
+    ]
+
+
+def test_arguments_go_to_whom_they_are_for():
+    arguments = Arguments.split(["seed=2,0,2", "kv=full", "hydra/launcher=joblib", "reference=kv=native fps=8"])
+    assert arguments == Arguments(("kv=full",), ("hydra/launcher=joblib",), (2, 0), ("kv=native", "fps=8"))
+
+
+def test_a_key_goes_only_to_the_methods_that_have_it(composer):
+    assert pairs(plan(composer, "reuse=none,flowcache", "reuse.threshold=0.01,0.015")) == [
+        ("reuse=none", ""),
+        ("reuse=flowcache reuse.threshold=0.01", ""),
+        ("reuse=flowcache reuse.threshold=0.015", ""),
+    ]
+
+
+def test_a_kv_sweep_is_held_to_full_history_which_takes_no_budget(composer):
+    assert pairs(plan(composer, "kv=full,window", "kv.budget=0.5,1,1.0")) == [
+        ("kv=full", "kv=full"),
+        ("kv=window kv.budget=0.5", "kv=full"),
+        ("kv=window kv.budget=1", "kv=full"),
+    ]
+
+
+def test_the_reference_takes_what_is_fixed_and_resets_what_is_swept(composer):
+    entries = plan(composer, "model=nano,nano_base", "num_inference_steps=8,64", "alone_run=false")
+    references = [entry.reference.settings for entry in entries]
+    assert [reference.model.name for reference in references] == ["nano", "nano", "nano_base", "nano_base"]
+    assert {(reference.num_inference_steps, reference.alone_run) for reference in references} == {(64, False)}
+    assert [entry.is_reference for entry in entries] == [False, True, False, True]
+
+
+def test_a_named_reference(composer):
+    assert pairs(plan(composer, "kv=window", "reference=kv=native")) == [("kv=window", "kv=native")]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["reuse=none,flowcache", "reuse.treshold=1"], "Unknown key 'reuse.treshold'"),
+        (["fps=range(1,1000000000000)"], "limit of 1,000 combinations"),
+        (["fps=range(1,50)", "num_frames=range(1,50)"], "limit of 1,000 combinations"),
+        (["fps=interval(1,2)"], "not a list of values"),
+        (["fps=range(1,1)"], "has no values"),
+        (["seed=0,-1"], "seed='-1' must be a whole number"),
+        (["reuse=none,"], "Cannot read the override 'reuse=none,'"),
+        (["reference=exact"], "as in reference=kv=full"),
+        (["reference=num_frames=8"], "differ in num_frames"),
+    ],
+)
+def test_refusals(composer, overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan(composer, *overrides)
+
+
+@pytest.mark.parametrize(("runs", "steps"), [(53, 8), (53.5, 12), (1, 4), (365, 60), (366, None)])
+def test_fewer_steps_take_no_fewer_runs_than_the_method(composer, runs, steps):
+    """Six chunks take 6 runs a step, and 5 clean runs."""
+    (entry,) = plan(composer, "reuse=flowcache", "alone_run=false")
+    found = baselines_of(entry, 6 * 64 + 5 - runs, composer)
+    expected = [("fewer steps", ("alone_run=false", f"num_inference_steps={steps}"))] if steps else []
+    assert [(role, baseline.setting.overrides) for role, baseline in found] == expected
+
+
+def test_the_window_has_the_methods_budget_and_bits(composer):
+    (entry,) = plan(composer, "kv=importance", "kv.budget=0.5", "kv.bits=4")
+    found = {role: baseline.setting.overrides for role, baseline in baselines_of(entry, 0, composer)}
+    assert list(found) == ["window", "native"]
+    assert set(found["window"]) == {"kv=window", "kv.budget=0.5", "kv.bits=4"}
+    assert found["native"] == ("kv=native",)
