@@ -16,7 +16,10 @@ from inference.quant.formats import format_for
 FP32 = 4
 LATENTS_PER_CHUNK = 4
 """A chunk in flight has its latent, its velocity, and what a reuse policy notes."""
-VAE_TOKEN_WIDTHS = 13
+PACKING_COPIES = 3
+"""Of one chunk's K/V, for the fp32 forms that packing goes through."""
+VAE_TOKEN_WIDTHS = 12
+"""The ViT's peak for a token, in multiples of its width: q, k and v three times over, and the tokens."""
 
 
 def head_share(job: Job) -> float:
@@ -49,7 +52,8 @@ def _attention_scratch(job: Job, work: Work) -> float:
     ungroups = job.on_gpu and (job.kv.adds_bias or not bf16)
     copies = joins * (work.seen_chunks > 1) + ungroups * shape.num_attention_heads // shape.num_query_groups
     exchanged = 3 * layer_kv_bytes(job) * (1 + shape.query_width / (2 * shape.kv_width)) if job.ranks > 1 else 0
-    return seen * copies + exchanged
+    unpacked = seen + PACKING_COPIES * layer_kv_bytes(job) if job.kv.bits and work.history_chunks else 0
+    return seen * copies + exchanged + unpacked
 
 
 def _layer_scratch(job: Job, work: Work, tokens: int) -> float:

@@ -53,20 +53,23 @@ def _stage(stage: str, key: str, value: object, same_video: bool) -> Change:
     return Change(f"model.{stage}.{key}={value}", apply, same_video)
 
 
-def _park_history(job: Job) -> Job:
-    parked: dict[str, Any] = {"offload": True}
-    return replace(job, kv=replace(job.kv, **parked))
+def _with_kv(job: Job, **changes: Any) -> Job:
+    return replace(job, kv=replace(job.kv, **changes))
+
+
+def _native(job: Job) -> Job:
+    return replace(job, kv=Native(bits=job.kv.bits, offload=job.kv.offload))
 
 
 def changes(job: Job, work: Work) -> Iterator[Change]:
     """Those that can apply. A choice of group comes before the keys inside it, as Hydra needs."""
     settings, model = job.settings, job.settings.model
     if job.kv.sees_all and job.kv.budget is None:
-        yield Change("kv=native", lambda job: replace(job, kv=Native()), same_runs=False)
+        yield Change("kv=native", _native, same_runs=False)
     if work.held_runs:
         yield Change("reuse=none", lambda job: replace(job, reuse=NoReuse()), same_runs=False)
-    if job.on_gpu and not getattr(job.kv, "offload", True):
-        yield Change("kv.offload=true", _park_history, same_video=True)
+    if job.on_gpu and work.history_chunks and not job.kv.offload:
+        yield Change("kv.offload=true", lambda job: _with_kv(job, offload=True), same_video=True)
     if job.on_gpu and not settings.offload:
         yield Change("offload=true", lambda job: _with(job, offload=True), same_video=True)
     if job.vae is not None and model.vae["tile_batch"] > 1:
@@ -75,19 +78,25 @@ def changes(job: Job, work: Work) -> Iterator[Change]:
         yield _stage("text_encoder", "device", "cpu", same_video=True)
     if model.text_encoder.get("dtype") == "float32":
         yield _stage("text_encoder", "dtype", "bfloat16", same_video=False)
+    if work.history_chunks and job.kv.bits is None:
+        yield Change("kv.bits=4", lambda job: _with_kv(job, bits=4))
     if not model.fp8 and settings.quant["scheme"] == "none":
         yield Change("quant=int8", lambda job: _with(job, quant={"scheme": "int8"}))
     if not model.fp8 and settings.quant["scheme"] != "int4":
         yield Change("quant=int4", lambda job: _with(job, quant={"scheme": "int4"}))
 
 
-def _option(job: Job, work: Work, chosen: Sequence[Change]) -> Option | None:
-    """None if the changes do not go together, or with this model."""
+def _option(job: Job, works: dict[tuple[Change, ...], Work], chosen: Sequence[Change]) -> Option | None:
+    """None if the changes do not go together, or with this model. `works` keeps the counts made so far."""
     if len({change.key for change in chosen}) < len(chosen):
         return None
     changed = reduce(lambda job, change: change.apply(job), chosen, job)
+    recounted = tuple(change for change in chosen if not change.same_runs)
     try:
-        memory = estimate_memory(changed, work if all(change.same_runs for change in chosen) else count_work(changed))
+        changed.kv.check(changed.settings)
+        if recounted not in works:
+            works[recounted] = count_work(changed)
+        memory = estimate_memory(changed, works[recounted])
     except InputError:
         return None
     return Option(tuple(change.override for change in chosen), all(change.same_video for change in chosen), memory)
@@ -111,12 +120,13 @@ def _smaller(job: Job, work: Work, fits: Fits) -> Option | None:
 def options_that_fit(job: Job, work: Work, fits: Fits) -> list[Option]:
     """Sets of changes from which none can be left out, those that keep the video first; then a smaller size."""
     possible = list(changes(job, work))
+    works: dict[tuple[Change, ...], Work] = {(): work}
     found: list[Option] = []
     for count in range(1, len(possible) + 1):
         for chosen in combinations(possible, count):
             named = {change.override for change in chosen}
             if not any(named.issuperset(option.overrides) for option in found):
-                option = _option(job, work, chosen)
+                option = _option(job, works, chosen)
                 found += [option] if option and fits(option.memory) else []
     found.sort(key=lambda option: not option.same_video)
     smaller = _smaller(job, work, fits)
@@ -126,6 +136,6 @@ def options_that_fit(job: Job, work: Work, fits: Fits) -> list[Option]:
 def savings(job: Job, work: Work, used: Callable[[Memory], int]) -> dict[str, int]:
     """The bytes that each change saves by itself, largest first."""
     now = used(estimate_memory(job, work))
-    options = (_option(job, work, [change]) for change in changes(job, work))
+    options = (_option(job, {(): work}, [change]) for change in changes(job, work))
     saved = {option.overrides[0]: now - used(option.memory) for option in options if option}
     return {override: size for override, size in sorted(saved.items(), key=lambda item: -item[1]) if size > 0}

@@ -13,6 +13,8 @@ CUDA_RUNTIME_BYTES = 2_000_000_000
 CUDA_CONTEXT_BYTES = 600_000_000
 UNFRAGMENTED_SHARE = 0.95
 """These three are allowances, not measurements."""
+PINNED = 2
+"""At most, since PyTorch rounds each block of pinned memory up to a power of two."""
 LAYERS_ON_GPU = 2
 """When offloading: the one that computes, and the one being fetched."""
 
@@ -59,13 +61,13 @@ def estimate_memory(job: Job, work: Work) -> Memory:
     if job.on_gpu:
         streamed = sum(dit.layers) if settings.offload else 0
         fetched = LAYERS_ON_GPU * max(dit.layers) if settings.offload else 0
-        parked = history if getattr(job.kv, "offload", False) else 0
+        parked = history if job.kv.offload else 0
         history_here = history - parked + LAYERS_ON_GPU * parked // model.shape.num_layers
         gpu_text, gpu_kept = (text, kept_text) if model.text_encoder.get("device", "cpu") != "cpu" else (0, 0)
         moved = streamed + parked
         gpu = dit.total - streamed + max(gpu_text, gpu_kept + fetched + history_here + sampling)
         always = job.ranks * (CUDA_RUNTIME_BYTES + streamed + fetched)
-        host = always + max(text - gpu_text, kept_text - gpu_kept + job.ranks * (parked + encoder + frames))
+        host = always + max(text - gpu_text, kept_text - gpu_kept + job.ranks * (PINNED * parked + encoder + frames))
     else:
         later = kept_text + job.ranks * (encoder + history + sampling + frames)
         host = job.ranks * (RUNTIME_BYTES + dit.total) + max(text, later)

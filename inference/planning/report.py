@@ -23,14 +23,14 @@ def _work(job: Job, work: Work) -> Iterator[str]:
     yield "Work" if work.runs_exact else "Work, at most: this reuse policy decides from the latents"
     yield _row("chunk runs", f"{work.chunk_runs:,}")
     note = f"{work.attention_flops / work.flops:.0%} attention, for a prompt of {job.prompt_rows} tokens"
-    yield _row("DiT", _flops(work.flops), note + ("" if job.kv.budget is None else "; with kv.budget, an estimate"))
+    yield _row("DiT", _flops(work.flops), note)
 
 
 def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     settings, encoder = job.settings, job.settings.model.text_encoder
     scheme = "fp8" if settings.model.fp8 else settings.quant["scheme"]
     precision = settings.model.dtype if scheme == "none" else scheme
-    parked = "in host memory" if job.on_gpu and getattr(job.kv, "offload", False) else ""
+    parked = "in host memory" if job.on_gpu and job.kv.offload else ""
     text = f"{encoder.get('dtype')} on {encoder.get('device')}" + ("" if encoder.get("keep_loaded") else ", then freed")
     yield "Memory" + (f", for each of {job.ranks} ranks" if job.ranks > 1 else "")
     yield _row("DiT weights", gigabytes(memory.dit), precision + (", streamed" if settings.offload else ""))

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -33,11 +34,13 @@ def itemsize(dtype: str) -> int:
 
 def dit_bytes(settings: Settings) -> DitBytes:
     model = settings.model
+    shape = replace(model.shape, num_layers=min(3, model.shape.num_layers))  # the inner layers are all alike
     sizes: Counter[str] = Counter()
-    for spec in expected_tensors(model.shape, getattr(torch, model.dtype), format_for(settings)):
+    for spec in expected_tensors(shape, getattr(torch, model.dtype), format_for(settings)):
         owner = spec.name.split(".")[2] if spec.name.startswith(LAYERS) else "ends"
         sizes[owner] += math.prod(spec.shape) * spec.dtype.itemsize
-    return DitBytes(sizes.pop("ends"), list(sizes.values()))
+    ends, layers = sizes.pop("ends"), list(sizes.values())
+    return DitBytes(ends, layers[:1] + layers[1:2] * (model.shape.num_layers - shape.num_layers) + layers[1:])
 
 
 def text_encoder_bytes(settings: Settings) -> int:

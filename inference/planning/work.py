@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
+from inference.kv.eviction import Evicting
 from inference.model.run import RunKey
 from inference.model.shape import NULL_CAPTION_ROWS
 from inference.planning.job import Job
@@ -45,17 +47,23 @@ class _Walk:
         clock = clock_of(self.schedule)
         self.keeping = keeping_of(reuse, clock)
         self.offsets = reuse.offsets(clock) if isinstance(reuse, Forecast) and type(reuse) is Forecast else None
+        if isinstance(kv := self.job.kv, Evicting):
+            self.budget, self.kept = kv.budget_tokens(self.job.settings), kv.kept_tokens(self.job.settings)
         self.work = Work(runs_exact=type(reuse) in (NoReuse, Forecast))
 
     def _runs(self, step: int, chunk: int) -> bool:
         stage, offset = divmod(step - self.schedule.entry(chunk), self.schedule.stage_steps)
         return self.offsets is None or offset in self.offsets[stage]
 
-    def _history_tokens(self, chunks: int, repeats: int, grows: bool) -> int:
-        """Summed over the repeats. Where history grows, each repeat has one more finished chunk."""
-        tokens, budget = self.job.settings.chunk_tokens, self.job.kv.budget
-        lengths = (chunks + grows * np.arange(repeats)) * tokens
-        return int((lengths if budget is None else lengths.clip(max=int(budget * tokens))).sum())
+    def _history_tokens(self, chunks: NDArray[np.int64]) -> NDArray[np.int64]:
+        """What the kv method leaves of so many finished chunks."""
+        kv, settings, schedule = self.job.kv, self.job.settings, self.schedule
+        if not isinstance(kv, Evicting):
+            return chunks * settings.chunk_tokens
+        with_entry = max(schedule.prefix_chunks, schedule.chunks - schedule.sampler.window_size)
+        uncut = (chunks - with_entry).clip(min=0) * (kv.cut == "on_entry")
+        tokens = (chunks - uncut) * settings.chunk_tokens
+        return np.where(tokens > self.budget, self.kept, tokens) + uncut * settings.chunk_tokens
 
     def _count(self, planned: list[Planned], repeats: int = 1) -> None:
         work, shape, tokens = self.work, self.job.settings.model.shape, self.job.settings.chunk_tokens
@@ -63,13 +71,13 @@ class _Walk:
             grows = route.kind != "alone" and _reach(self.schedule) is None
             prompted = route.kind == "text" or (route.kind == "alone" and not self.schedule.guided)
             rows = self.job.caption_rows if prompted else min(NULL_CAPTION_ROWS, shape.caption_max_length)
+            history = self._history_tokens(len(route.history) + np.arange(repeats if grows else 1))
             keys = repeats * ((len(route.neighbours) + 1) * tokens + rows)
-            keys += self._history_tokens(len(route.history), repeats, grows)
+            keys += int(history.sum()) * (1 if grows else repeats)
             attention = shape.attention_flops(tokens * keys * (shape.num_layers - (not weight)))
             work.attention_flops += attention
             work.flops += attention + repeats * shape.linear_flops(tokens, bool(weight))
-            history = self._history_tokens(len(route.history) + grows * (repeats - 1), 1, False) / tokens
-            work.seen_chunks = max(work.seen_chunks, history + len(route.neighbours) + 1)
+            work.seen_chunks = max(work.seen_chunks, int(history[-1]) / tokens + len(route.neighbours) + 1)
         routes = [route for route, _ in planned]
         self.held |= {route.key for route in routes if route.hold}
         work.chunk_runs += repeats * len(routes)

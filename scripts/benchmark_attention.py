@@ -1,0 +1,41 @@
+"""The CPU's attention back ends at the 4.5B's heads, and the share of SDPA's time that joining the K/V takes.
+
+python -m scripts.benchmark_attention
+"""
+
+import argparse
+from functools import partial
+
+import torch
+
+from inference.config.compose import compose
+from inference.ops.attention import KV, blocked_attention, join, sdpa_attention
+from scripts.timing import add_timer, print_table, seconds
+
+VISIBLE_CHUNKS = 5
+REPEATS = 3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[864, 2400], help="in a chunk")
+    add_timer(parser)
+    args = parser.parse_args()
+    shape, rows = compose(["model=magi_4.5b_base"]).model.shape, []
+    for tokens in args.tokens:
+        queries = torch.randn(shape.num_attention_heads, tokens, shape.kv_channels, dtype=torch.bfloat16)
+        stored = torch.randn(VISIBLE_CHUNKS, 2, shape.num_query_groups, tokens, shape.kv_channels, dtype=torch.bfloat16)
+        blocks = [KV(*chunk) for chunk in stored]
+        forms = (
+            partial(blocked_attention, queries, blocks),
+            partial(sdpa_attention, queries, blocks),
+            partial(join, blocks, len(queries)),
+        )
+        in_place, fused, joining = (min(seconds(form, args.timer) for _ in range(REPEATS)) for form in forms)
+        work = shape.attention_flops(VISIBLE_CHUNKS * tokens**2) / 1e9
+        rows.append([tokens, f"{work / in_place:.0f}", f"{work / fused:.0f}", f"{joining / fused:.2%}"])
+    print_table(["Tokens a chunk", "`auto`, GFLOP/s", "`sdpa`, GFLOP/s", "Joining, of `sdpa`'s time"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+import re
+
+import pytest
+import torch
+
+from inference.cli.main import main
+
+
+def plan(capsys, arguments):
+    assert main(["plan", *arguments.split()]) == 0
+    return capsys.readouterr().out
+
+
+def figure(text, name):
+    return re.search(rf"^  {name} +([\d,.]+(?: \w+)?)", text, re.MULTILINE)[1]
+
+
+def test_the_released_model_is_planned_without_its_files(capsys):
+    text = plan(capsys, "model=magi_4.5b_distill --memory 24")
+    assert figure(text, "DiT weights") == "9.0 GB"
+    assert figure(text, "T5 weights") == "19.0 GB"
+    assert figure(text, "K/V, finished chunks") == "1.7 GB"
+    assert figure(text, "chunk runs") == str(4 * 64 + 3 * 16 + 3)  # steps, alone runs and clean runs
+    assert "It fits" in text
+    assert "moved" not in text
+
+
+def test_it_lists_what_fits_a_small_card(capsys):
+    text = plan(capsys, "--memory 8 model=magi_4.5b_distill")
+    assert "It does not fit" in text
+    assert re.search(r"^  offload=true .* same video$", text, re.MULTILINE)
+    assert re.search(r"^  quant=int4 .* changes the video$", text, re.MULTILINE)
+
+
+def test_offloading_shows_the_bytes_moved(capsys):
+    assert figure(plan(capsys, "model=magi_4.5b_base offload=true"), "moved to the GPU") == "8.9 GB"
+
+
+def test_several_gpus_share_the_kv(capsys):
+    text = plan(capsys, "model=magi_24b_base parallel=context --gpus 4")
+    assert (figure(text, "DiT weights"), figure(text, "K/V, finished chunks")) == ("47.9 GB", "1.1 GB")
+
+
+def test_a_policy_that_reads_the_latents_is_called_a_bound(capsys):
+    assert "at most" in plan(capsys, "reuse=flowcache")
+    assert "at most" not in plan(capsys, "preset=fast")
+
+
+@pytest.mark.parametrize(("start", "prefix"), [("image", 1), ("video", 8)])
+def test_runs_are_those_of_generate(capsys, nano, start, prefix):
+    overrides = "num_frames=20 num_inference_steps=4"
+    generation = nano.variant(*overrides.split()).stream(
+        prompt_embeds=torch.ones(1, 3, 64), prefix_latents=torch.zeros(1, 16, prefix, 8, 8)
+    )
+    list(generation.latents())
+    assert int(figure(plan(capsys, f"{overrides} --start {start}"), "chunk runs")) == generation.stats["chunk_runs"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--memory 0", "positive"),
+        ("--memory nan", "positive"),
+        ("--gpus 2", "parallel=context"),
+        ("--gpus 0", "--gpus=0"),
+        ("--memory 8 device=cpu", "--host-memory"),
+        ("height=100", "multiple of 16"),
+        ("fox", "no prompt"),
+    ],
+)
+def test_bad_arguments_are_named(capsys, arguments, message):
+    assert main(["plan", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err

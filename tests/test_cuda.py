@@ -1,0 +1,66 @@
+"""The parity vectors on a GPU, at the CPU's tolerances."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:FlowCache starved")]
+
+CASES = sorted(path.name for path in (Path(__file__).parent / "data/parity/cases").iterdir())
+DEVICE = "device=cuda"
+
+
+@pytest.fixture
+def check(case, relative_error):
+    def run(name, *overrides):
+        chosen = case(name)
+        pipe = chosen.pipeline(DEVICE, *overrides)
+        assert relative_error(chosen.run(pipe).latents, chosen.tensors["latents"]) <= chosen.info["tolerance"]
+        return pipe
+
+    return run
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(check, name):
+    check(name)
+
+
+@pytest.mark.parametrize("name", ["base_v2v", "distill_t2v_bf16"])
+def test_compiled(check, name):
+    torch.compiler.reset()
+    check(name, "compile=true")
+
+
+@pytest.mark.parametrize("name", ["base_v2v", "distill_t2v_fp8"])
+def test_offloaded(check, name):
+    dit = check(name, "offload=true").denoiser
+    assert all(tensor.is_cpu for tensor in dit.layers.state_dict().values())
+    assert all(tensor.is_cuda for tensor in dit.ends.state_dict().values())
+
+
+def test_from_prompt_text_to_frames(case):
+    case = case("distill_t2v")
+    out = case.pipeline(DEVICE)(case.info["prompt"], latents=case.tensors["noise"])
+    assert np.abs(out.frames[::6].astype(int) - case.tensors["frames_every_6th"].numpy()).max() <= 1
+
+
+def test_an_image_is_encoded_as_on_the_cpu(nano, relative_error):
+    image = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    arguments = {"image": image, "num_frames": 8, "num_inference_steps": 8}
+    expected = nano("a red circle moves right", **arguments).latents
+    got = nano.variant(DEVICE, "model.vae.tile_batch=1")("a red circle moves right", **arguments).latents
+    assert relative_error(got, expected) < 1e-3
+
+
+def test_no_step_waits_for_the_gpu(case):
+    case = case("base_t2v")
+    sampler = case.pipeline(DEVICE).stream(prompt_embeds=case.tensors["prompt_embeds"]).sampler
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        steps = [sampler.advance() for _ in range(sampler.schedule.total_steps)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert steps[-1][1].isfinite().all()
