@@ -36,7 +36,8 @@ class TensorFiles:
         self.folder = folder
         index = folder / f"{name}.index.json"
         names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [name]
-        self._open = {folder / name: _open(folder / name) for name in names}
+        self.paths = [folder / name for name in names]
+        self._open = {path: _open(path) for path in self.paths}
         self.metadata: dict[str, str] = {}
         self.stored: dict[str, Stored] = {}
         for file, handle in self._open.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol
 
 import torch
@@ -62,6 +63,11 @@ def linears(shape: DitShape) -> Iterator[LinearSpec]:
             yield LinearSpec(
                 f"{LAYERS}.{layer}.{name}", layer, outputs, inputs, f"layers.{layer}.{module}", follows_norm
             )
+
+
+def fused_linears(shape: DitShape) -> Iterator[list[LinearSpec]]:
+    """The linears of each of `MagiDiT`'s large modules."""
+    return (list(group) for _, group in groupby(linears(shape), lambda linear: linear.module))
 
 
 def _affine(name: str, module: str, shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[TensorSpec]:

@@ -60,9 +60,10 @@ def dit_folder(location: str, variant: str) -> Path:
     kinds = {BASE_WEIGHTS: "base", DISTILLED_WEIGHTS: "distilled", FP8_WEIGHTS: "distilled FP8"}
     found = [kind for name, kind in kinds.items() if path.name == name != variant or (path / name).is_dir()]
     if found:
+        also = ", or set model.fp8=true" if kinds[FP8_WEIGHTS] in found else ""
         raise InputError(
             f"{path} holds {' and '.join(found)} weights, but this model needs {kinds.get(variant, variant)} ones "
-            f"({variant}/). Choose the model= that matches them."
+            f"({variant}/). Choose the model= that matches them{also}."
         )
     return path
 

@@ -11,9 +11,11 @@ GPU_VALUES = 1 << 26
 ALIGNMENT = 64
 
 
-def by_rows(function: Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype) -> Tensor:
+def by_rows(
+    function: Callable[[Tensor], Tensor], x: Tensor, dtype: torch.dtype, cpu_values: int = CPU_ELEMENTWISE_VALUES
+) -> Tensor:
     """`function(x)` as `dtype`, for a function that treats each row of a matrix by itself."""
-    budget = CPU_ELEMENTWISE_VALUES if x.device.type == "cpu" else GPU_VALUES
+    budget = cpu_values if x.device.type == "cpu" else GPU_VALUES
     if torch.compiler.is_compiling() or x.numel() <= budget:
         return function(x).to(dtype)
     step = max(1, budget // x.shape[1])

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from inference.checkpoint.layout import LinearSpec
 from inference.model.shape import DitShape
-from inference.quant.blocks import by_outputs, by_rows
+from inference.quant.blocks import CPU_PRODUCT_VALUES, by_outputs, by_rows
+from inference.quant.feedback import ErrorFeedback
 from inference.quant.scheme import TINY, InputStatistics, smoothing
 
 FP8 = torch.float8_e4m3fn
@@ -96,7 +97,12 @@ def _quantise(linear: LinearSpec, weight: Tensor, inputs: InputStatistics) -> di
     input_scale = ((inputs.peak / smooth).amax(0, keepdim=True) * HEADROOM / FP8_MAX).clamp_min(TINY)
     weight_scale = ((weight.abs().amax(0) * smooth).amax(0, keepdim=True) / FP8_MAX).clamp_min(TINY)
     factor, divisor = smooth / weight_scale, smooth * input_scale
-    codes = by_rows(lambda rows: (rows.float() * factor).clamp_(-FP8_MAX, FP8_MAX), weight, FP8)
+    feedback = ErrorFeedback(inputs.moments, smooth)
+
+    def nearest(values: Tensor, *_: Tensor) -> Tensor:
+        return round_to_fp8(values.clamp(-FP8_MAX, FP8_MAX).bfloat16())
+
+    codes = by_rows(lambda rows: nearest(feedback.adjust(rows * factor, nearest)), weight, FP8, CPU_PRODUCT_VALUES)
     scales = (
         {"input_scale": divisor} if linear.follows_norm else {"input_scale": input_scale, "smooth_scale": divisor[None]}
     )

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from inference.checkpoint.layout import LinearSpec
 from inference.model.shape import DitShape
-from inference.quant.blocks import by_outputs, by_rows
+from inference.quant.blocks import CPU_PRODUCT_VALUES, by_outputs, by_rows
+from inference.quant.feedback import ErrorFeedback
 from inference.quant.scheme import TINY, InputStatistics, floored, split, stacked
 
 TOP_CODE = 15
@@ -121,6 +122,7 @@ class Int4Format:
     def quantise(self, fused: Sequence[LinearSpec], weight: Tensor, inputs: InputStatistics) -> list[dict[str, Tensor]]:
         power = floored(inputs.mean_square)
         smooth = self._search_scaling(weight, power)
+        feedback = ErrorFeedback(inputs.moments, smooth)
         importance, scales, zeros = self._grouped(power / smooth**2), [], []
 
         def packed(rows: Tensor) -> Tensor:
@@ -128,8 +130,16 @@ class Int4Format:
             scale, zero = (part.bfloat16() for part in _fitted_grid(groups, importance))
             scales.append(scale[..., 0])
             zeros.append(zero[..., 0])
-            return pack(_codes(groups, scale.float(), zero.float()).flatten(1))
+            scale, zero = scale.float(), zero.float()
+            grid = torch.stack([scale[..., 0].T, zero[..., 0].T])
 
-        codes = by_rows(packed, weight, torch.uint8)
+            def nearest(values: Tensor, channels: Tensor) -> Tensor:
+                scale, zero = grid.index_select(1, channels // self.group_size)
+                return _codes(values, scale, zero).sub_(zero).mul_(scale)
+
+            adjusted = feedback.adjust(groups.flatten(1), nearest)
+            return pack(_codes(self._grouped(adjusted), scale, zero).flatten(1))
+
+        codes = by_rows(packed, weight, torch.uint8, CPU_PRODUCT_VALUES)
         by_row = {"weight": codes, "weight_scale": torch.cat(scales), "zero_point": torch.cat(zeros)}
         return split(fused, by_row, {"smooth_scale": smooth.bfloat16()})

@@ -10,15 +10,24 @@ from inference.checkpoint.layout import LinearFormat, LinearSpec
 
 TINY = 1e-12
 """The least scale, which keeps rows of zeros finite."""
-QUIETEST = 1e-3
-"""A channel counts as at least this share of the mean one: it may wake on prompts that calibration did not see."""
+QUIETEST = 1e-2
+"""A channel counts as at least this share of the median one: it may wake on prompts that calibration did not see."""
 
 
 class InputStatistics(NamedTuple):
-    """For each input channel of a linear, over all the calibration tokens."""
+    """Of a linear's input, over all the calibration tokens."""
 
     peak: Tensor
-    mean_square: Tensor
+    """Each channel's largest magnitude."""
+    moments: Tensor
+    """The diagonal blocks [blocks, size, size] of the mean of x xᵀ."""
+
+    @property
+    def mean_square(self) -> Tensor:
+        return self.moments.diagonal(dim1=1, dim2=2).flatten()
+
+    def to(self, device: torch.device) -> "InputStatistics":
+        return InputStatistics(self.peak.to(device), self.moments.to(device))
 
 
 class Scheme(LinearFormat, Protocol):
@@ -30,7 +39,7 @@ class Scheme(LinearFormat, Protocol):
 
 
 def floored(sizes: Tensor) -> Tensor:
-    return sizes.clamp_min(QUIETEST * sizes.mean() + TINY)
+    return sizes.clamp_min(QUIETEST * sizes.median() + 1e-8 * sizes.max() + TINY)
 
 
 def smoothing(weight: Tensor, inputs: InputStatistics) -> Tensor:

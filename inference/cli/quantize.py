@@ -1,0 +1,91 @@
+"""Write a checkpoint with FP8, INT8 or INT4 linears."""
+
+import argparse
+import math
+import os
+import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from inference.config.settings import Settings, require
+from inference.errors import InputError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="quant=fp8, int8 or int4, model=, and others")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument("--prompts", type=Path, help="calibration prompts, one a line; default: the built-in ones")
+
+
+def _make_folder(output: Path) -> None:
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        require(not any(output.iterdir()), f"{output} is not empty. Name a new folder with -o.")
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {output}: {error.strerror}. Name another with -o.") from error
+    require(os.access(output, os.W_OK), f"{output} is read-only. Name another folder with -o.")
+
+
+def _check_space(settings: Settings, output: Path) -> None:
+    import torch
+
+    from inference.checkpoint.layout import expected_tensors
+    from inference.quant.formats import format_for
+
+    specs = expected_tensors(settings.model.shape, getattr(torch, settings.model.dtype), format_for(settings))
+    needed, free = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs), shutil.disk_usage(output).free
+    require(
+        needed <= free,
+        f"The checkpoint takes {needed / 1e6:,.0f} MB, and {output} has {free / 1e6:,.0f} MB free. "
+        "Free some space, or name another folder with -o.",
+    )
+
+
+def _loading_overrides(given: list[str], scheme: str, output: Path) -> list[str]:
+    from inference.config.compose import quoted
+
+    def stays(override: str) -> bool:
+        key = override.lstrip("+~").partition("=")[0]
+        return key.partition(".")[0] in ("model", "quant") and key not in dropped
+
+    dropped = ["model.weights", "model.fp8", "quant.prompts", "quant.size", "quant.steps"]
+    added = [f"model.weights={quoted(output.resolve())}"]
+    if scheme == "fp8":
+        dropped += ["quant", "quant.scheme", "model.dtype"]
+        added += ["model.fp8=true", "model.dtype=bfloat16"]
+    return [*filter(stays, given), *added]
+
+
+def _for_shell(override: str) -> str:
+    """Double quotes where they will do, since they leave Hydra's single ones readable."""
+    plain = "'" in override and not set(override) & set('"$`\\!')
+    return f'"{override}"' if plain else shlex.quote(override)
+
+
+def run(args: argparse.Namespace) -> None:
+    from inference.config.compose import compose
+    from inference.quant.options import calibration_prompts, quant_options
+
+    settings = compose(args.overrides)
+    scheme = quant_options(settings).scheme
+    require(scheme != "none", "The scheme is missing. Add quant=fp8, quant=int8 or quant=int4.")
+    require(
+        not settings.model.fp8,
+        f"{settings.model.name}'s weights are quantised already. Choose the model without _quant.",
+    )
+    if args.prompts is not None:
+        settings = replace(settings, quant=settings.quant | {"prompts": str(args.prompts)})
+    if scheme == "fp8":  # the release's format holds the other tensors in bf16
+        settings = replace(settings, model=replace(settings.model, dtype="bfloat16"))
+    calibration_prompts(settings)
+    output = args.output.expanduser()
+    _make_folder(output)
+    _check_space(settings, output)
+
+    from inference.loading import save_quantised
+    from inference.parallel.single import OneProcess
+
+    size = save_quantised(settings, OneProcess().start(settings), output)
+    print(f"{output}: {scheme}, {size / 1e6:,.1f} MB. Use it with:")
+    print(*map(_for_shell, _loading_overrides(args.overrides, scheme, output)))

@@ -1,0 +1,105 @@
+"""Quantised checkpoints: the release's layout, a shard for each layer, and a stamp that names the scheme."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from inference.checkpoint.dit import DitReader, Packer
+from inference.checkpoint.files import TensorFiles
+from inference.checkpoint.layout import LAYERS, expected_tensors, fused_linears
+from inference.config.settings import ModelSettings, Settings, require
+from inference.errors import InputError
+from inference.quant.formats import format_for, scheme_named
+from inference.quant.fp8 import Fp8Format
+from inference.quant.options import quant_options
+from inference.quant.scheme import Scheme
+
+STAMP = "magiflow.quant"
+VERSION = 1
+
+
+def _variant(model: ModelSettings) -> str:
+    """Base or distilled, which the name of an FP8 folder does not tell."""
+    return replace(model, fp8=False).weights_folder
+
+
+def stored_format(files: TensorFiles, settings: Settings) -> Scheme | None:
+    """How the files hold their linears. Refuses settings that ask for another scheme."""
+    if STAMP not in files.metadata:
+        return Fp8Format() if settings.model.fp8 else None
+    stamp, model = json.loads(files.metadata[STAMP]), settings.model
+    require(
+        stamp["version"] == VERSION,
+        f"{files.folder} is in version {stamp['version']} of the format, not {VERSION}. Upgrade magiflow.",
+    )
+    require(
+        stamp["variant"] == _variant(model),
+        f"{files.folder} was made from {stamp['model']}, whose weights {model.name} cannot use. "
+        f"Set model={stamp['model']}.",
+    )
+    stored = scheme_named(stamp["scheme"], stamp["group_size"])
+    wanted = f"quant={stamp['scheme']}" + f" quant.group_size={stamp['group_size']}" * (stamp["scheme"] == "int4")
+    require(
+        format_for(settings) in (None, stored),
+        f"{files.folder} is quantised already, in another way. Set {wanted}, or start from unquantised weights.",
+    )
+    return stored
+
+
+def _shards(reader: DitReader, scheme: Scheme, pack: Packer) -> Iterator[dict[str, Tensor]]:
+    """What is outside the layers, then each layer."""
+    shape = reader.shape
+    specs = expected_tensors(shape, reader.dtype, scheme)
+    yield {s.name: reader.files.borrow(s.name).to(s.dtype) for s in specs if not s.name.startswith(LAYERS)}
+    for layer in range(shape.num_layers):
+        tensors = {}
+        for fused in fused_linears(shape):
+            if fused[0].layer == layer and scheme.covers(fused[0], shape):
+                for linear, part in zip(fused, pack(fused), strict=True):
+                    tensors |= {f"{linear.name}.{key}": value.cpu().clone() for key, value in part.items()}
+        rest = [s for s in specs if s.name.startswith(f"{LAYERS}.{layer}.") and s.name not in tensors]
+        yield tensors | {s.name: reader.files.borrow(s.name).to(s.dtype) for s in rest}
+
+
+def _write_shards(folder: Path, shards: Iterator[dict[str, Tensor]], count: int, stamp: str) -> int:
+    files, size = {}, 0
+    for number, tensors in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{count:05}.safetensors"
+        save_file(tensors, folder / name, {"format": "pt", STAMP: stamp})
+        (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+        files |= dict.fromkeys(tensors, name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1) + "\n")
+    return size
+
+
+def write_checkpoint(output: Path, reader: DitReader, scheme: Scheme, pack: Packer, settings: Settings) -> int:
+    """Into the existing folder `output`, where it appears whole or not at all. Returns its tensors' bytes."""
+    model, count = settings.model, reader.shape.num_layers + 1
+    stamp = {
+        "version": VERSION,
+        "scheme": scheme.name,
+        "group_size": quant_options(settings).group_size if scheme.name == "int4" else None,
+        "model": model.name,
+        "variant": _variant(model),
+    }
+    name = replace(model, fp8=scheme.name == "fp8").weights_folder
+    shards = tqdm(_shards(reader, scheme, pack), "writing", count, unit="shard", disable=not settings.progress)
+    try:
+        with tempfile.TemporaryDirectory(prefix="partial-", dir=output) as scratch, torch.no_grad():
+            folder = Path(scratch, name)
+            folder.mkdir()
+            size = _write_shards(folder, iter(shards), count, json.dumps(stamp))
+            folder.rename(output / name)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot write to {output}: {error}. Free some space, or choose another folder.") from error
+    return size
