@@ -1,0 +1,151 @@
+"""`kv=gated_delta`: a window whose evicted tokens are folded into a state of fixed size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from inference.config.settings import Settings, require
+from inference.errors import InputError
+from inference.kv.delta_rule import fold, gating
+from inference.kv.eviction import BoundedHistory, Candidates, Evicting
+from inference.kv.history import History
+from inference.model.run import Heads
+from inference.model.shape import DitShape
+from inference.resources import bundled
+
+FORMAT, VERSION = "magiflow.gated_delta", 1
+REMEDY = "Fit them with `python -m scripts.fit_gated_delta`, and give the file as kv.weights."
+
+
+class Parameters(NamedTuple):
+    """One layer's. In a file, each is stacked over the layers."""
+
+    a_proj: Tensor
+    b_proj: Tensor
+    b_bias: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    gate_proj: Tensor
+    gate_bias: Tensor
+    out_proj: Tensor
+
+    @classmethod
+    def unfitted(cls, shape: DitShape) -> "Parameters":
+        """Slow decay, and an output of zero: the same as plain eviction."""
+        kv_heads, heads, size = shape.num_query_groups, shape.num_attention_heads, shape.kv_channels
+        return cls(
+            a_proj=torch.zeros(kv_heads, shape.kv_width),
+            b_proj=torch.zeros(kv_heads, shape.kv_width),
+            b_bias=torch.full((kv_heads, 1), -2.0),
+            a_log=torch.full((kv_heads, 1), -6.0),
+            dt_bias=torch.zeros(kv_heads, 1),
+            gate_proj=torch.zeros(heads, shape.hidden_size),
+            gate_bias=torch.ones(heads, 1),
+            out_proj=torch.zeros(heads, size, size),
+        )
+
+
+def write_parameters(path: Path, layers: Sequence[Parameters]) -> None:
+    stacked = {name: torch.stack(same).detach().cpu() for name, *same in zip(Parameters._fields, *layers, strict=True)}
+    save_file(stacked, path, {"format": FORMAT, "version": str(VERSION)})
+
+
+def read_parameters(path: Path, shape: DitShape, layer: int) -> Parameters:
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            require(header.get("format") == FORMAT, f"{path} holds no gated_delta parameters. {REMEDY}")
+            require(header.get("version") == str(VERSION), f"{path} is from a newer magiflow. Upgrade to read it.")
+            found = [file.get_slice(name) for name in Parameters._fields]
+            wanted = [[shape.num_layers, *tensor.shape] for tensor in Parameters.unfitted(shape)]
+            require([part.get_shape() for part in found] == wanted, f"{path} has another model's parameters. {REMEDY}")
+            return Parameters(*(part[layer].float().clone() for part in found))
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot read gated_delta parameters from {path}: {error}. {REMEDY}") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDelta(Evicting):
+    """After Artificial Hippocampus Networks (arXiv 2510.07318).
+
+    The gates are projections of a token's values rather than of the layer's input, so that a token
+    needs nothing stored beside its K/V until it is evicted.
+    """
+
+    weights: str | None = None
+    """The fitted parameters. nano's are built in."""
+
+    @property
+    def reads_hidden(self) -> bool:
+        return True
+
+    def query_tokens(self, settings: Settings) -> int:
+        return 0
+
+    def memory_bytes(self, settings: Settings) -> int:
+        shape = settings.model.shape
+        return shape.num_layers * shape.num_query_groups * shape.kv_channels**2 * 4
+
+    def score(self, tokens: Candidates) -> Tensor:
+        return tokens.positions
+
+    def parameters(self, layer: int, settings: Settings) -> Parameters:
+        if self.weights is not None:
+            return read_parameters(Path(str(self.weights)).expanduser(), settings.model.shape, layer)
+        built_in = settings.model.weights == "builtin://nano"
+        require(built_in, f"kv=gated_delta has no fitted parameters for {settings.model.weights}. {REMEDY}")
+        return read_parameters(bundled("assets") / "nano" / "gated_delta.safetensors", settings.model.shape, layer)
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        self.parameters(0, settings)
+
+    def history(self, layer: int, settings: Settings) -> History:
+        return FoldingHistory(self, settings, self.parameters(layer, settings))
+
+
+class FoldingHistory(BoundedHistory):
+    def __init__(self, method: Evicting, settings: Settings, parameters: Parameters) -> None:
+        super().__init__(method, settings)
+        self.parameters = parameters
+        self.memory: Tensor | None = None
+        """[KV heads, head size, head size], fp32. It stays on the device."""
+
+    def _fitted(self) -> Parameters:
+        self.parameters = Parameters(*(tensor.to(self.device) for tensor in self.parameters))
+        return self.parameters
+
+    def _evict(self, tokens: Candidates) -> None:
+        keys, values = tokens.keys[:, : -tokens.keep].float(), tokens.values[:, : -tokens.keep].float()
+        fitted, whole = self._fitted(), values.mT.flatten(0, 1)
+        g, beta = gating(fitted.a_proj @ whole, fitted.b_proj @ whole + fitted.b_bias, fitted.a_log, fitted.dt_bias)
+        heads, _, size = keys.shape
+        memory = keys.new_zeros(heads, size, size) if self.memory is None else self.memory
+        self.memory = fold(memory, F.normalize(keys, dim=-1), values, g, beta)
+
+    def complete(self, attended: Tensor, heads: Heads) -> Tensor:
+        if self.memory is None:
+            return attended
+        fitted, queries = self._fitted(), heads.queries.float()
+        recalled = (queries.unflatten(0, (len(self.memory), -1)) @ self.memory[:, None]).flatten(0, 1)
+        gate = F.silu(fitted.gate_proj @ heads.hidden.float().T + fitted.gate_bias)
+        normed = F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6)
+        return torch.baddbmm(attended.float(), normed * gate[..., None], fitted.out_proj).to(attended.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + (0 if self.memory is None else self.memory.untyped_storage().nbytes())
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"memory": self.memory}
+
+    def restore(self, state: dict[str, Any], device: torch.device) -> None:
+        super().restore(state, device)
+        self.memory = None if state["memory"] is None else state["memory"].to(device)
