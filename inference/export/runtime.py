@@ -26,16 +26,18 @@ from inference.export.folder import (
 )
 from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
+from inference.kv.history import History
 from inference.model.run import Cache, Heads, Run
 from inference.model.shape import DitShape
 
 KV_REMEDY = "Choose another kv=, such as kv=importance, or denoiser=torch."
+READS_HIDDEN = f"reads each layer's input, which stays inside the ONNX graph. {KV_REMEDY}"
 
 
 def check_kv(kv: KVCompressor) -> None:
     name = f"The kv method {type(kv).__name__}"
     require(not kv.adds_bias, f"{name} adds a bias to the logits, and the ONNX graph has only a mask. {KV_REMEDY}")
-    require(not kv.reads_hidden, f"{name} reads each layer's input, which stays inside the ONNX graph. {KV_REMEDY}")
+    require(not kv.reads_hidden, f"{name} {READS_HIDDEN}")
 
 
 def _session(graph: Path, providers: Sequence[str]) -> Any:
@@ -115,6 +117,8 @@ class OnnxDenoiser:
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
         require(isinstance(cache, KVCache), "denoiser=onnx cannot exchange heads inside its graph. Use parallel=none.")
         assert isinstance(cache, KVCache)
+        # A loaded denoiser outlives a change of kv method, so `check_kv` may not have seen this one.
+        require(type(cache.history[0]).complete is History.complete, f"The kv method {READS_HIDDEN}")
         velocities = [self._run(run, cache) for run in runs]
         for layer in self.layers:
             cache.end_layer(layer)

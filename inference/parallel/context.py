@@ -15,7 +15,7 @@ from inference.model.tiling import TiledVAE
 from inference.parallel.group import Group
 from inference.parallel.single import OneProcess, choose_device
 from inference.parallel.stages import SharedTextEncoder, SharedVAE
-from inference.parallel.ulysses import SharedDenoiser
+from inference.parallel.ulysses import NEEDS_ALL_HEADS, SharedDenoiser
 
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -71,10 +71,7 @@ class ContextParallel(OneProcess):
             "denoiser=onnx cannot exchange heads inside its graph. Use denoiser=torch, or parallel=none.",
         )
         kv = instantiate(settings.kv)
-        require(
-            not kv.reads_hidden,
-            f"The kv method {type(kv).__name__} needs all heads in one process. Choose another kv=, or parallel=none.",
-        )
+        require(not kv.reads_hidden, f"The kv method {type(kv).__name__} {NEEDS_ALL_HEADS}")
         device = _own_device(settings.device)
         if not dist.is_initialized():
             self._join(device)

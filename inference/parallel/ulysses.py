@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 
 from inference.config.settings import require
+from inference.kv.cache import KVCache
+from inference.kv.history import History
 from inference.model.run import Cache, Denoiser, Heads, Run
 from inference.ops.attention import KV, Attention
 from inference.parallel.group import Group
 from inference.parallel.shares import head_shares, split
+
+NEEDS_ALL_HEADS = "needs all heads in one process. Choose another kv=, or parallel=none."
 
 
 class Whole(NamedTuple):
@@ -121,6 +125,8 @@ class SharedDenoiser:
         return replace(run, tokens=tokens[own.start : own.stop]), Whole(run, stretches)
 
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
+        if isinstance(cache, KVCache):  # `start` has seen the kv method, unless it was given as an object
+            require(type(cache.history[0]).complete is History.complete, f"The kv method {NEEDS_ALL_HEADS}")
         self._require_agreement(runs)
         wholes = dict(map(self._part, runs))
         velocities = self.denoiser(list(wholes), ExchangingCache(cache, self.group, wholes))

@@ -13,7 +13,7 @@ from inference.errors import InputError
 from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
 from inference.model.run import Caption, Positions, Route, Run
-from tests.parallel.jobs import FewTokens
+from tests.parallel.jobs import PROMPT, FewTokens
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
@@ -76,8 +76,8 @@ def test_parity_cases(case, relative_error, tmp_path, name):
 
 
 def test_nano_generates_with_importance_as_pytorch_does(exported, nano, relative_error):
-    overrides = (*SMALL, "kv=importance", "kv.budget=0.75", "num_frames=64")
-    got, expected = (pipe.variant(*overrides)("a red circle moves right") for pipe in (exported, nano))
+    overrides = (*SMALL, "kv=importance", "kv.budget=0.75", "num_frames=48")
+    got, expected = (pipe.variant(*overrides, text_encoder=nano.text_encoder)(PROMPT) for pipe in (exported, nano))
     assert relative_error(got.latents, expected.latents) < 1e-4
     assert np.abs(got.frames.astype(int) - expected.frames).max() <= 1
     assert 0 < got.kept_tokens.mean() < 1
@@ -130,9 +130,14 @@ def test_masked_padding_changes_nothing(graph):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needy(KVCompressor):
-    adds_bias: bool = False
-    reads_hidden: bool = False
+class Biased(KVCompressor):
+    adds_bias = True
+
+
+def test_a_loaded_graph_refuses_a_kv_method_that_it_would_ignore(exported):
+    _ = exported.denoiser
+    with pytest.raises(InputError, match="reads each layer's input"):
+        exported.variant("kv=gated_delta")(prompt_embeds=seeded(1, 5, 64))
 
 
 @pytest.mark.parametrize(
@@ -145,8 +150,8 @@ class Needy(KVCompressor):
         (["quant=int8"], "quant=int8 have no ONNX form"),
         (["compile=true"], "compile=true acts on"),
         (["denoiser.providers=[Abacus]"], "CPUExecutionProvider"),
-        ([f"kv._target_={__name__}.Needy", "+kv.adds_bias=true"], "Needy adds a bias"),
-        ([f"kv._target_={__name__}.Needy", "+kv.reads_hidden=true"], "Needy reads each layer's input"),
+        ([f"kv._target_={__name__}.Biased"], "Biased adds a bias"),
+        (["kv=gated_delta"], "GatedDelta reads each layer's input"),
     ],
 )
 def test_what_cannot_run_is_refused(folder, overrides, message):

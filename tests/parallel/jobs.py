@@ -10,10 +10,12 @@ import torch
 import inference
 from inference.cli.main import main
 from inference.errors import InputError
+from inference.kv.compressor import KVCompressor
+from inference.kv.history import History
 from inference.reuse.policy import NoReuse, ReusePolicy
 from tests.conftest import Case
 
-SMALL = ("num_inference_steps=8", "num_frames=40", "progress=false", "device=cpu")
+SMALL = ("num_inference_steps=8", "num_frames=24", "progress=false", "device=cpu")
 PROMPT = "a red circle moves right"
 
 
@@ -26,7 +28,8 @@ class FewTokens(ReusePolicy):
         return True
 
     def choose(self, window):
-        order = (torch.arange(32) * 13 % 32).reshape(2, 4, 4)
+        grid = window.flights[0].latent[0, :, ::2, ::2]
+        order = torch.randperm(grid.numel(), generator=torch.Generator().manual_seed(window.step)).view(grid.shape)
         return [order < flight.step if flight.step else True for flight in window.flights]
 
 
@@ -44,6 +47,19 @@ class DiesOnRankOne(NoReuse):
         return super().choose(window)
 
 
+class HiddenHistory(History):
+    def complete(self, attended, heads):
+        return attended + heads.hidden.mean()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadsHidden(KVCompressor):
+    reads_hidden = True
+
+    def history(self, layer, settings):
+        return HiddenHistory(self.packing(settings), self.offload)
+
+
 def _summary(out):
     return {"latents": out.latents, "stats": out.stats}
 
@@ -56,11 +72,14 @@ def _case(name):
     return job
 
 
-def _nano(*overrides, **objects):
+def _short(*overrides, **objects):
+    """A chunk has 30 tokens, which four ranks cannot share evenly."""
+
     def job(*parallel, seed=0):
-        embeds = torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0))
-        pipe = inference.load(*SMALL, *overrides, *parallel, **objects)
-        return _summary(pipe(prompt_embeds=embeds, seed=seed, output_type="latent"))
+        case = Case("distill_t2v")
+        pipe = case.pipeline(*SMALL, *overrides, *parallel)
+        pipe = pipe.variant(**objects) if objects else pipe
+        return _summary(pipe(prompt_embeds=case.tensors["prompt_embeds"], seed=seed, output_type="latent"))
 
     return job
 
@@ -93,22 +112,25 @@ def command(*parallel):
 
 
 def other_seed(*parallel):
-    return _nano()(*parallel, seed=int(os.environ["RANK"]))
+    return _short()(*parallel, seed=int(os.environ["RANK"]))
 
 
 JOBS = {
-    **{name: _case(name) for name in ("distill_t2v", "base_v2v", "distill_t2v_bf16", "flowcache_compress")},
-    "motioncache": _nano(
-        "reuse=motioncache", "reuse.warmup_steps=2", "reuse.tokens_from_step=2", "reuse.threshold=0.1"
+    **{name: _case(name) for name in ("distill_one_chunk", "base_v2v", "distill_t2v_bf16", "flowcache_compress")},
+    "motioncache": _short(
+        "reuse=motioncache", "reuse.warmup_steps=2", "reuse.tokens_from_step=2", "reuse.threshold=0.04"
     ),
-    "few_tokens": _nano(reuse=FewTokens()),
-    "importance": _nano("reuse=forecast", "reuse.plan=[1,1,2,2]", "kv=importance", "kv.budget=0.75", "num_frames=64"),
-    "other_decisions": _nano(reuse=SkipsOnRankOne()),
-    "death": _nano(reuse=DiesOnRankOne()),
+    "few_tokens": _short(reuse=FewTokens()),
+    "importance": _short("reuse=forecast", "reuse.plan=[1,1,2,2]", "kv=importance", "kv.budget=0.75", "num_frames=48"),
+    "hidden_object": _short(kv=ReadsHidden()),
+    "other_decisions": _short(reuse=SkipsOnRankOne()),
+    "death": _short(reuse=DiesOnRankOne()),
     **{job.__name__: job for job in (tiles, text, command, other_seed)},
 }
 
 if __name__ == "__main__":
+    if sys.platform == "linux":  # with more ranks than cores, gloo's threads otherwise spin on each other's locks
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for name in sys.argv[2:]:
         try:
             result = JOBS[name]("parallel=context", "parallel.timeout_seconds=120")

@@ -12,13 +12,13 @@ import torch
 
 import inference
 from inference.errors import InputError
-from inference.kv.compressor import KVCompressor
 from tests.parallel.jobs import JOBS, PROMPT, SMALL
 
 ROOT = Path(__file__).parents[2]
-BOTH = ["distill_t2v", "motioncache", "few_tokens", "importance", "tiles"]
-TWO = [*BOTH, "base_v2v", "distill_t2v_bf16", "text", "other_seed", "other_decisions", "command"]
-FOUR = [*BOTH, "flowcache_compress", "death"]
+BOTH = ["motioncache", "few_tokens", "importance", "tiles"]
+REFUSED = ["other_seed", "other_decisions", "hidden_object"]
+TWO = [*BOTH, "flowcache_compress", "base_v2v", "distill_t2v_bf16", "text", *REFUSED, "command"]
+FOUR = [*BOTH, "distill_one_chunk", "death"]
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -81,11 +81,10 @@ def alone(job):
 @pytest.mark.parametrize(
     ("ranks", "name"),
     [
-        ("two", "distill_t2v"),
         ("two", "base_v2v"),
         ("two", "distill_t2v_bf16"),
-        ("four", "distill_t2v"),
-        ("four", "flowcache_compress"),
+        ("four", "distill_one_chunk"),
+        ("two", "flowcache_compress"),
     ],
 )
 def test_ranks_pass_the_parity_cases(request, ranks, name, case, relative_error):
@@ -151,11 +150,8 @@ def test_a_dead_rank_stops_the_others(four):
         assert f"Rank {rank} stops, because another rank has died" in four.result("death", rank)
 
 
-@dataclass(frozen=True, kw_only=True)
-class NeedsHidden(KVCompressor):
-    @property
-    def reads_hidden(self):
-        return True
+def test_a_kv_object_that_needs_all_heads_is_refused(two):
+    assert all("needs all heads in one process" in message for message in two.results("hidden_object"))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +159,7 @@ class NeedsHidden(KVCompressor):
     [
         ("seed=0", r"needs torchrun \(RANK, WORLD_SIZE"),
         ("denoiser=onnx", "denoiser=onnx cannot exchange heads"),
-        ("kv._target_=tests.parallel.test_context.NeedsHidden", "NeedsHidden needs all heads"),
+        ("kv=gated_delta", "GatedDelta needs all heads"),
         ("parallel.timeout_seconds=0", "parallel.timeout_seconds=0"),
     ],
 )
