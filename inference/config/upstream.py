@@ -80,7 +80,10 @@ def unused_settings(config: Mapping[str, Any]) -> dict[str, str]:
         "cp_size": (1, several),
         "pp_size": (1, f"{several} If the weights do not fit, use quant=int4 or offload=true."),
         "enable_cuda_graph": (False, "Use compile=true."),
-        "kv_offload": (False, "Only the K/V that will be read again are kept. To keep fewer, use kv=importance."),
+        "kv_offload": (
+            False,
+            "Only the K/V that will be read again are kept. If they do not fit, use kv.offload=true.",
+        ),
     }
     return {
         key: f"{key}={json.dumps(config[key])} is not used. {advice}"

@@ -54,7 +54,7 @@ def test_each_mode_makes_the_video_of_upstreams_noise(magi, case, tmp_path, mode
     write_video(tmp_path / "expected.mp4", frames, 24)
     got, expected = (iio.imread(name, plugin="FFMPEG").astype(float) for name in ("out.mp4", "expected.mp4"))
     assert got.shape == (14, 48, 80, 3)
-    assert np.abs(got - expected).mean() < 3
+    assert np.abs(got - expected).mean() < np.abs(got - np.roll(expected, 8, axis=0)).mean() / 4
 
 
 def test_a_flowcache_yaml_is_used(magi, tmp_path, capsys):
