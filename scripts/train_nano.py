@@ -20,11 +20,12 @@ from inference.nano.scenes import CURTAIN_CAPTION, CurtainScene, MovingScene, mo
 from scripts.nano_training.autoencoder import encode_curtain, encode_moving, train_vae
 from scripts.nano_training.denoiser import SHAPE, new_dit, train_dit
 from scripts.nano_training.examples import Examples
+from scripts.nano_training.optimiser import LEARNING_RATE
 from scripts.nano_training.release import write_dit, write_vae
 from scripts.nano_training.text import WIDTH, write_text_encoder
 
 MOVING_CLIPS = 6000
-CURTAIN_CLIPS = 4000
+CURTAIN_CLIPS = 1000
 SPECIAL_ROWS = 19
 
 
@@ -33,7 +34,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--vae-minutes", type=float, default=2.5)
     parser.add_argument("--dit-minutes", type=float, default=60)
+    parser.add_argument("--rate", type=float, default=LEARNING_RATE, help="the DiT's highest learning rate")
     parser.add_argument("--carry-on", action="store_true", help="start from the model in the folder")
+    parser.add_argument("--first-chunks", action="store_true", help="train mostly on videos' first chunks")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     root, rng = args.folder, np.random.default_rng(args.seed)
@@ -63,8 +66,9 @@ def main() -> None:
             null_row=dit.ends.null_rows[0],
             special_rows=torch.from_numpy(special).float(),
             rng=rng,
+            first_chunks=args.first_chunks,
         )
-    train_dit(dit, examples, args.dit_minutes, lambda: write_dit(dit, special, root))
+    train_dit(dit, examples, args.dit_minutes, args.rate, lambda: write_dit(dit, special, root))
 
 
 if __name__ == "__main__":

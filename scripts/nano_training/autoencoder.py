@@ -94,7 +94,11 @@ def _normalise_latents(vae: ViTVAE, rng: np.random.Generator) -> None:
 
 def _tokens(vae: ViTVAE, frames: Frames) -> Tensor:
     """A clip as the DiT's outputs are laid out: [latent frames, 16 tokens, 64 values]."""
-    latents = _encode(vae, patches_of(frames).float()) * SCALE_FACTOR
+    patches = patches_of(frames)
+    rows = patches.flatten(0, 2).numpy()
+    _, first, place = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+    distinct = _encode(vae, torch.from_numpy(rows[first]).float()) * SCALE_FACTOR  # most patches repeat
+    latents = distinct[place].unflatten(0, patches.shape[:3])
     return rearrange(latents, "t (H h) (W w) c -> t (H W) (h w c)", h=2, w=2).half()
 
 

@@ -114,11 +114,11 @@ def new_dit() -> MagiDiT:
     return dit
 
 
-def train_dit(dit: MagiDiT, examples: Examples, minutes: float, checkpoint: Callable[[], None]) -> None:
+def train_dit(dit: MagiDiT, examples: Examples, minutes: float, rate: float, checkpoint: Callable[[], None]) -> None:
     layer = torch.compile(_layer, dynamic=False)
     _loss(dit, examples.step(), layer).backward()  # compile before the clock starts
     dit.zero_grad()
-    optimiser = Optimiser(dit, lambda name: name.startswith("layers.") and ".gates." not in name, minutes)
+    optimiser = Optimiser(dit, lambda name: name.startswith("layers.") and ".gates." not in name, minutes, rate)
     while not optimiser.done:
         optimiser.step(_loss(dit, examples.step(), layer))
         if optimiser.steps % 500 == 0:

@@ -38,6 +38,8 @@ class Examples:
     null_row: Tensor
     special_rows: Tensor
     rng: np.random.Generator
+    first_chunks: bool
+    """Whether most examples are a video's first chunk, which is the hardest: it has only the caption."""
 
     def bounce(self, chunks: int) -> Example:
         """A moving shape. Long examples keep far-apart chunks, as a long or thinned history does."""
@@ -90,6 +92,8 @@ class Examples:
         u = np.sort(rng.random(chunks - clean))[::-1]
         if chunks - clean <= 4 and rng.random() < 0.6:  # the sampler's own stagger
             u = (rng.uniform(len(u) - 1, 4) - np.arange(len(u))) / 4
+        if chunks == 1:  # most weight where place and direction are settled
+            u = rng.beta(2.5, 2.5, 1)
         time = np.concatenate([np.full(clean, CLEAN_TIME), u**2 / (3 - 2 * u**2)])
         is_clean, prompted = np.arange(chunks) < clean, rng.random() > 0.12
         if rng.random() < 0.6:
@@ -118,9 +122,10 @@ class Examples:
     def step(self) -> list[list[Example]]:
         """Groups of examples of equal length. Every step has the same sizes, so a layer compiles once."""
         long = [self.curtain(12), self.bounce(12) if self.rng.random() < 0.8 else self.curtain(12)]
+        ones, twos, fives, curtains = (56, 6, 3, 1) if self.first_chunks else (22, 12, 6, 2)
         return [
-            [self.bounce(1) for _ in range(22)],  # the first chunk is the hardest: it has only the caption
-            [self.bounce(2) for _ in range(12)],
-            [self.bounce(5) for _ in range(6)] + [self.curtain(5) for _ in range(2)],
+            [self.bounce(1) for _ in range(ones)],
+            [self.bounce(2) for _ in range(twos)],
+            [self.bounce(5) for _ in range(fives)] + [self.curtain(5) for _ in range(curtains)],
             long,
         ]

@@ -12,7 +12,9 @@ DECAY_SHARE = 0.6
 
 
 class Optimiser:
-    def __init__(self, model: nn.Module, is_hidden: Callable[[str], bool], minutes: float) -> None:
+    def __init__(
+        self, model: nn.Module, is_hidden: Callable[[str], bool], minutes: float, rate: float = LEARNING_RATE
+    ) -> None:
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         hidden = {name for name, p in trained.items() if p.ndim == 2 and is_hidden(name)}
         self.parameters = list(trained.values())
@@ -29,7 +31,7 @@ class Optimiser:
                 fused=True,
             ),
         ]
-        self.seconds = 60 * minutes
+        self.seconds, self.rate = 60 * minutes, rate
         self.started = time.monotonic()
         self.steps = 0
         self.recent_loss = 0.0
@@ -48,7 +50,7 @@ class Optimiser:
         self.steps += 1
         decay = max(0.0, 1 - self.progress) / DECAY_SHARE
         for optimiser in self.optimisers:
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(self.steps / WARMUP_STEPS, 1, decay)
+            optimiser.param_groups[0]["lr"] = self.rate * min(self.steps / WARMUP_STEPS, 1, decay)
             optimiser.step()
             optimiser.zero_grad()
         self.recent_loss += loss.item() / 200
