@@ -11,6 +11,8 @@ from torch import Tensor
 
 from inference.errors import InputError
 
+ALIGNMENT = 64
+
 
 def read_json(path: Path) -> Any:
     try:
@@ -47,9 +49,13 @@ class TensorFiles:
                 self.stored[key] = Stored(file, tuple(header.get_shape()), header.get_dtype())
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        """A view of the mapped file, or, if the stored dtype differs, a converted copy."""
+        """A view of the mapped file, or, if the stored dtype differs, a converted copy.
+
+        Unaligned fp32 is copied too: MKL's rounding depends on the address, and so would on the file's layout.
+        """
         mapped: Tensor = self._open[self.stored[name].file].get_tensor(name)
-        return mapped if mapped.dtype == dtype else self.borrow(name).to(dtype)
+        usable = mapped.dtype == dtype and (dtype != torch.float32 or mapped.data_ptr() % ALIGNMENT == 0)
+        return mapped if usable else self.borrow(name).to(dtype, copy=True)
 
     def borrow(self, name: str) -> Tensor:
         """A view through a mapping of its own, whose pages leave the process when the view is dropped."""
