@@ -54,7 +54,7 @@ def _window(entry: Entry, composer: Composer) -> Entry:
     sizes = [
         f"kv.{key}={own[key] if isinstance(own[key], str) else json.dumps(own[key])}"
         for key, default in plain.settings.kv.items()
-        if key in STORAGE_KEYS and own.get(key, default) != default
+        if key in STORAGE_KEYS and key in own and (key == "budget" or own[key] != default)
     ]
     return replace(entry, setting=composer([*plain.overrides, *sizes]))
 
