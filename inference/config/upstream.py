@@ -105,7 +105,7 @@ def _folder(location: str, config: Path) -> str:
 def _model(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
     fixed = {"t_patch_size": 1, "xattn_cond_hidden_ratio": 1, "cond_gating_ratio": 1}
     for key, value in (fixed | {"temporal_downsample_factor": TIME_FACTOR}).items():
-        require(config.get(key, value) == value, f"{path} has {key}={config.get(key)}. Only {value} is supported.")
+        require(config.get(key, value) == value, f"{path} has {key}={config.get(key)!r}. Only {value} is supported.")
     for key in ("load", "t5_pretrained", "vae_pretrained"):
         require(config[key] and isinstance(config[key], str), f"{path} has {key}={config[key]!r}. Give a folder.")
     require_whole(f"In {path}, window_size", config["window_size"], 1, MAX_STEPS)
