@@ -27,7 +27,7 @@ Attention = Callable[[Tensor, Sequence[KV]], Tensor]
 AMPERE, HOPPER = 8, 9
 CUDNN_FIRST = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 BLOCKED_FROM_TOKENS = 256
-LOGITS_PER_BLOCK = 1 << 20
+LOGITS_PER_BLOCK = 1 << 22
 
 
 def join(blocks: Sequence[KV], heads: int) -> KV:
@@ -85,14 +85,14 @@ def sdpa_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
 
 
 def blocked_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
-    """Plain matrix products over cache-sized slabs of queries, reading each block where it lies.
+    """Plain matrix products over slabs of queries, reading each block where it lies.
 
     On a CPU these reach the bf16 units, which the fused kernel does not always do.
     """
     heads, tokens, size = queries.shape
     group = heads // len(blocks[0].keys)
     lengths = [block.keys.shape[1] for block in blocks]
-    slab = max(128, LOGITS_PER_BLOCK // sum(lengths))
+    slab = max(256, LOGITS_PER_BLOCK // sum(lengths))
     slab = -(-tokens // -(-tokens // slab))  # equal slabs, so that few kernel shapes are needed
     bias = _joined_bias(blocks, heads)
     out = queries.new_empty(tokens, heads, size).transpose(0, 1)  # as the fused kernels lay it out

@@ -1,0 +1,106 @@
+"""What cuts cost: one layer's at the 4.5B's real size, and nano's time for each chunk over a long video.
+
+python -m scripts.kv_speed cut
+python -m scripts.kv_speed flat
+"""
+
+import argparse
+import statistics
+import tempfile
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import inference
+from inference.config.compose import compose
+from inference.config.settings import Settings
+from inference.kv.cache import KVCache
+from inference.kv.compressor import Full
+from inference.kv.eviction import Evicting
+from inference.kv.gated_delta import GatedDelta, Parameters, write_parameters
+from inference.kv.importance import Importance
+from inference.kv.novelty import Novelty
+from inference.kv.window import Window
+from inference.model.run import Caption, Positions, Route, Run
+from inference.model.shape import LATENT_CHANNELS, SPACE_FACTOR
+from inference.ops.attention import KV
+from scripts.timing import Timer, add_timer, print_table, random_pipeline, random_prompt, seconds
+
+LARGE = ("model=magi_4.5b_distill", "model.shape.num_layers=1", "height=720", "width=720", "device=cpu")
+BOUNDED = ("kv=native", "kv=window", "kv=importance", "kv=gated_delta", "kv=novelty", "kv=novelty kv.bits=4")
+
+
+def _layer_seconds(overrides: list[str], timer: Timer) -> float:
+    """One run of one layer that sees no other chunk, which is the cheapest run there is."""
+    with random_pipeline(overrides) as pipe:
+        settings, dit = pipe.settings, pipe.denoiser
+        frames, rows, columns = settings.token_grid[0], settings.height, settings.width
+        latent = torch.randn(LATENT_CHANNELS, frames, rows // SPACE_FACTOR, columns // SPACE_FACTOR)
+        caption = Caption(random_prompt(settings.model.shape.caption_channels)[0])
+        run = Run(Route(0, "alone"), latent, 0.5, 32.0, caption, True, Positions(0))
+        return seconds(lambda: dit([run], KVCache(Full(), settings)), timer)
+
+
+def measure_cut(method: Evicting, settings: Settings, timer: Timer) -> tuple[float, int]:
+    """Seconds, and the most bytes allocated at once, to store a second chunk and cut back to one."""
+    shape, history = settings.model.shape, method.history(0, settings)
+    dtype, size = getattr(torch, settings.model.dtype), (settings.chunk_tokens, shape.kv_channels)
+    first, second = (KV(*torch.randn(2, shape.num_query_groups, *size, dtype=dtype)) for _ in range(2))
+    queries = torch.randn(shape.num_attention_heads, *size, dtype=dtype)[:, -history.query_tokens :]
+    history.add(0, first, queries, True)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        taken = seconds(lambda: history.add(1, second, queries, True), timer)
+    events = profiler.profiler.kineto_results.events()
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    return taken, max(accumulate(change for _, change in changes))
+
+
+@torch.inference_mode()
+def cut(args: argparse.Namespace) -> None:
+    overrides, rows = [*LARGE, *args.overrides], []
+    settings, layer = compose(overrides), _layer_seconds(overrides, args.timer)
+    with tempfile.TemporaryDirectory() as folder:
+        unfitted = Path(folder, "unfitted.safetensors")
+        write_parameters(unfitted, [Parameters.unfitted(settings.model.shape)])
+        methods = {
+            "kv=window": Window(),
+            "kv=importance": Importance(),
+            "kv=importance kv.granularity=chunk": Importance(granularity="chunk"),
+            "kv=gated_delta": GatedDelta(weights=str(unfitted)),
+            "kv=novelty": Novelty(),
+            "kv=novelty kv.bits=4": Novelty(bits=4),
+        }
+        for name, method in methods.items():
+            taken, scratch = measure_cut(method, settings, args.timer)
+            rows.append([f"`{name}`", f"{scratch / 1e6:.0f}", f"{taken:.2f}", f"{taken / layer:.2f}"])
+    rows.append(["one run of the layer", "", f"{layer:.2f}", "1"])
+    print_table(["One layer's cut", "Scratch, MB", "Seconds", "Runs of the layer"], rows)
+
+
+def flat(args: argparse.Namespace) -> None:
+    pipe = inference.load("num_inference_steps=4", "num_frames=1632", "progress=false", "device=cpu", *args.overrides)
+    rows = []
+    for method in ("kv=full", *BOUNDED):
+        generation = pipe.variant(*method.split()).stream("a red circle moves right")
+        chunks, taken, held = generation.latents(), [], []
+        for _ in range(200):
+            taken.append(seconds(chunks.__next__, args.timer))
+            held.append(generation.stats["kv_bytes_peak"])
+        early, late = statistics.median(taken[10:40]), statistics.median(taken[170:])
+        rows.append([f"`{method}`", f"{held[10] / 1024:.0f}", f"{held[-1] / 1024:.0f}", f"{late / early:.2f}"])
+    print_table(["Setting", "KiB at chunk 10", "KiB at chunk 200", "Time a chunk, last 30 over 10 to 40"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", choices=("cut", "flat"))
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="changes to the benchmark's settings")
+    add_timer(parser)
+    args = parser.parse_intermixed_args()
+    {"cut": cut, "flat": flat}[args.table](args)
+
+
+if __name__ == "__main__":
+    main()
