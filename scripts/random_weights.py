@@ -68,7 +68,7 @@ def write_random_weights(model: ModelSettings, root: Path, seed: int = 0, shard_
     folder.mkdir(parents=True)
     specs = expected_tensors(model.shape, getattr(torch, model.dtype), Fp8Format() if model.fp8 else None)
     shards = list(_shards(specs, shard_bytes))
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({spec.name: _draw(spec, model.shape.apply_layernorm_1p, rng) for spec in shard}, folder / name)

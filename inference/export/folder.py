@@ -61,7 +61,7 @@ def check_folder(folder: Path, settings: Settings) -> None:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         require(manifest["format"] == FORMAT, f"its format is {manifest['format']}")
         newer = manifest["version"] > FORMAT_VERSION
-        name, network = (None, {}) if newer else (manifest["model"], dict(manifest["network"]))
+        name, network = ("", {}) if newer else (manifest["model"], dict(manifest["network"]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"Cannot read {folder / MANIFEST}: {error}. {remedy}") from error
     require(not newer, f"{folder} is from a newer magiflow. Upgrade, or export it again.")

@@ -60,7 +60,7 @@ def _shards(reader: DitReader, scheme: Scheme, pack: Packer) -> Iterator[dict[st
     specs = expected_tensors(shape, reader.dtype, scheme)
     yield {s.name: reader.files.borrow(s.name).to(s.dtype) for s in specs if not s.name.startswith(LAYERS)}
     for layer in range(shape.num_layers):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for fused in fused_linears(shape):
             if fused[0].layer == layer and scheme.covers(fused[0], shape):
                 for linear, part in zip(fused, pack(fused), strict=True):
@@ -70,7 +70,8 @@ def _shards(reader: DitReader, scheme: Scheme, pack: Packer) -> Iterator[dict[st
 
 
 def _write_shards(folder: Path, shards: Iterator[dict[str, Tensor]], count: int, stamp: str) -> int:
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for number, tensors in enumerate(shards, 1):
         name = f"model-{number:05}-of-{count:05}.safetensors"
         save_file(tensors, folder / name, {"format": "pt", STAMP: stamp})

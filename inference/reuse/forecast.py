@@ -17,7 +17,7 @@ class Forecast(ReusePolicy):
     """
 
     plan: str | Plan = "balanced"
-    damping: float = 0.5
+    damping: float = 0.75
 
     def __post_init__(self) -> None:
         valid = isinstance(self.damping, int | float) and 0 <= self.damping <= 1

@@ -14,8 +14,8 @@ Offsets = tuple[tuple[int, ...], ...]
 NAMED_STAGES = 4
 NAMED = MappingProxyType(
     {
-        "fast": {16: (1, 2, 2, 2), 32: (1, 2, 2, 3), 64: (1, 2, 3, 3)},
-        "balanced": {16: (2, 3, 3, 3), 32: (2, 4, 4, 4), 64: (2, 5, 5, 5)},
+        "fast": {16: (1, 2, 2, 2), 32: (1, 2, 2, 4), 64: (1, 2, 3, 3)},
+        "balanced": {16: (1, 3, 3, 3), 32: (1, 4, 4, 4), 64: (1, 4, 4, 4)},
     }
 )
 """By name and step count. Tuned on nano."""

@@ -8,11 +8,13 @@ import torch
 
 import inference
 from inference.cli.main import main
+from inference.config.compose import quoted
 from inference.config.upstream import magi_overrides
 from inference.errors import InputError
 from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
 from inference.model.run import Caption, Positions, Route, Run
+from inference.resources import bundled
 from tests.parallel.jobs import PROMPT, FewTokens
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
@@ -136,8 +138,9 @@ class Biased(KVCompressor):
 
 def test_a_loaded_graph_refuses_a_kv_method_that_it_would_ignore(exported):
     _ = exported.denoiser
+    fitted = quoted(bundled("assets") / "nano" / "gated_delta.safetensors")
     with pytest.raises(InputError, match="reads each layer's input"):
-        exported.variant("kv=gated_delta")(prompt_embeds=seeded(1, 5, 64))
+        exported.variant("kv=gated_delta", f"kv.weights={fitted}")(prompt_embeds=seeded(1, 5, 64))
 
 
 @pytest.mark.parametrize(
