@@ -16,7 +16,7 @@ from scipy.stats import binomtest
 
 import inference
 from inference.config.settings import Settings
-from inference.evaluation.metrics import paired_interval, psnr
+from inference.evaluation.metrics import psnr
 from inference.kv.compressor import Full
 from inference.kv.packing import Parts, Unpacked
 from inference.nano.recall import RECALL_OVERRIDES, RecallClip
@@ -24,7 +24,7 @@ from inference.nano.scenes import CHUNK_FRAMES, moving_captions
 from inference.ops.attention import KV
 from inference.output import Output
 from inference.pipeline import Pipeline
-from scripts.timing import print_table
+from scripts.timing import interval, print_table
 
 METHODS = (
     "kv=full",
@@ -67,11 +67,6 @@ class PlainlyRounded(Full):
         return PlainRounding(self.bits or 0)
 
 
-def _interval(values: list[float], baseline: list[float] | None = None) -> str:
-    mean, low, _ = paired_interval(values, baseline)
-    return f"{mean:{'' if baseline is None else '+'}.1f} ± {mean - low:.1f}"
-
-
 def _videos(pipe: Pipeline, count: int) -> list[Output]:
     """From captions that neither tuning nor fitting used."""
     captions = np.random.default_rng(0).permutation(moving_captions()[::2])[:count]
@@ -104,7 +99,7 @@ def methods(pipe: Pipeline, args: argparse.Namespace) -> None:
             cells += ["reference", ""]
         else:
             found = window if method == "kv=window" else _psnr(_videos(variant, args.prompts), references)
-            cells += [f"{np.mean(found):.1f}", "" if found is window else _interval(found, window)]
+            cells += [f"{np.mean(found):.1f}", "" if found is window else interval(found, window)]
         rows.append([f"`{method}`", *cells])
     print_table(["Setting", "KV, KiB", "Recall (95% interval)", "PSNR, dB", "Against the window, dB"], rows)
 
@@ -119,7 +114,7 @@ def bits(pipe: Pipeline, args: argparse.Namespace) -> None:
         )
         share = Full(bits=count).history_bytes(large, 1) / Full().history_bytes(large, 1)
         psnrs = f"{np.mean(ours):.1f} ({min(ours):.1f})", f"{np.mean(plain):.1f} ({min(plain):.1f})"
-        rows.append([count, f"{share:.3f}", *psnrs, _interval(ours, plain)])
+        rows.append([count, f"{share:.3f}", *psnrs, interval(ours, plain)])
     print_table(["`kv.bits`", "Share of bf16 bytes", "PSNR (worst), dB", "Plain rounding", "Gain, dB"], rows)
 
 

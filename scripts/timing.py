@@ -1,4 +1,4 @@
-"""What the benchmarks share: clocks, a pipeline with random weights, and the machine's best matrix product."""
+"""What the benchmarks share: clocks, tables, a pipeline with random weights, and the best matrix product."""
 
 import argparse
 import tempfile
@@ -12,6 +12,7 @@ from torch import Tensor
 
 import inference
 from inference.config.compose import compose
+from inference.evaluation.metrics import paired_interval
 from inference.pipeline import Pipeline
 from scripts.random_weights import write_random_weights
 
@@ -60,6 +61,12 @@ def product_speed(rows: int, inputs: int, outputs: int, timer: Timer, repeats: i
     transposed, out = weight.mT.contiguous(), x.new_empty(rows, outputs)
     forms = (lambda: torch.mm(x, weight.mT, out=out), lambda: torch.mm(x, transposed, out=out))
     return 2 * rows * inputs * outputs / min(seconds(form, timer) for form in forms for _ in range(repeats))
+
+
+def interval(values: Sequence[float], baseline: Sequence[float]) -> str:
+    """The mean paired difference, and half the width of its 95% interval."""
+    mean, low, _ = paired_interval(values, baseline)
+    return f"{mean:+.1f} ± {mean - low:.1f}"
 
 
 def print_row(cells: Sequence[object]) -> None:
