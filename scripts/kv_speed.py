@@ -83,14 +83,18 @@ def flat(args: argparse.Namespace) -> None:
     pipe = inference.load("num_inference_steps=4", "num_frames=1632", "progress=false", "device=cpu", *args.overrides)
     rows = []
     for method in ("kv=full", *BOUNDED):
-        generation = pipe.variant(*method.split()).stream("a red circle moves right")
-        chunks, taken, held = generation.latents(), [], []
-        for _ in range(200):
-            taken.append(seconds(chunks.__next__, args.timer))
-            held.append(generation.stats["kv_bytes_peak"])
-        early, late = statistics.median(taken[10:40]), statistics.median(taken[170:])
-        rows.append([f"`{method}`", f"{held[10] / 1024:.0f}", f"{held[-1] / 1024:.0f}", f"{late / early:.2f}"])
-    print_table(["Setting", "KiB at chunk 10", "KiB at chunk 200", "Time a chunk, last 30 over 10 to 40"], rows)
+        short, long = (pipe.variant(*method.split()).stream("a red circle moves right") for _ in range(2))
+        early, late = short.latents(), long.latents()
+        for chunks, skipped in ((early, 10), (late, 170)):
+            for _ in range(skipped):
+                next(chunks)
+        held = short.stats["kv_bytes_peak"]
+        # In turn, so that both meet the same machine.
+        ratio = statistics.median(
+            seconds(late.__next__, args.timer) / seconds(early.__next__, args.timer) for _ in range(30)
+        )
+        rows.append([f"`{method}`", f"{held / 1024:.0f}", f"{long.stats['kv_bytes_peak'] / 1024:.0f}", f"{ratio:.2f}"])
+    print_table(["Setting", "KiB at chunk 10", "KiB at chunk 200", "Time of chunks 171-200 over 11-40"], rows)
 
 
 def main() -> None:
