@@ -16,7 +16,8 @@ from inference.nano.scenes import moving_captions
 
 FIRST_SEED = 50_000
 """Far from the seeds on which anything was tuned."""
-LONG_VIDEOS = 6
+LONG_STRIDE = 11
+"""Captions this far apart cover every colour, shape and direction."""
 LONGER = 10
 
 
@@ -38,7 +39,7 @@ def main() -> None:
         print(f"| {part}, {len(checks)} videos | {fmean(check[part] for check in checks):.1%} |", flush=True)
 
     length, kept, rows = LONGER * pipe.settings.num_frames, [], []
-    for seed, caption in enumerate(captions[:: len(captions) // LONG_VIDEOS + 1], FIRST_SEED):
+    for seed, caption in enumerate(captions[::LONG_STRIDE], FIRST_SEED):
         frames = np.concatenate(list(pipe.stream(caption, seed=seed, num_frames=length)))
         found = map(find_object, frames[-pipe.settings.num_frames :])
         kept += [item is not None and f"{item.colour} {item.shape}" in caption for item in found]

@@ -10,21 +10,28 @@ from inference.config.settings import Settings, require
 from inference.kv.eviction import Candidates, Evicting
 from inference.kv.importance import block_rows
 
+OUT_OF_SIGHT = 0.3
+"""The weight of being unlike the newest chunk. It keeps a hidden object's tokens although they resemble each other."""
 
-def novelty(vectors: Tensor) -> Tensor:
-    """[heads, tokens]: one less each vector's largest cosine with a later one, about the head's mean."""
+
+def novelty(vectors: Tensor, newest: int) -> Tensor:
+    """[heads, tokens]: each vector's distance from the nearest later one, and from the nearest of the `newest`.
+
+    A distance is one less the cosine, about the head's mean.
+    """
     heads, length, _ = vectors.shape
-    nearest = vectors.new_empty(heads, length, dtype=torch.float32)
+    to_later, to_newest = vectors.new_empty(2, heads, length, dtype=torch.float32)
     rows = min(length, block_rows(vectors, length))
     not_later = torch.ones(rows, rows, dtype=torch.bool, device=vectors.device).tril()
-    for found, own in zip(nearest, vectors, strict=True):
+    for head, own in enumerate(vectors):
         unit = F.normalize(own.float() - own.float().mean(0), dim=1).to(vectors.dtype)
         for start in range(0, length, rows):
             cosines = unit[start : start + rows] @ unit[start:].T
             size = len(cosines)
+            to_newest[head, start : start + rows] = cosines[:, -newest:].amax(1)
             cosines[:, :size].masked_fill_(not_later[:size, :size], -1)
-            found[start : start + rows] = cosines.amax(1)
-    return 1 - nearest
+            to_later[head, start : start + rows] = cosines.amax(1)
+    return 1 - to_later + OUT_OF_SIGHT * (1 - to_newest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +50,6 @@ class Novelty(Evicting):
         return 0
 
     def score(self, tokens: Candidates) -> Tensor:
-        scores = novelty(tokens.values)
+        scores = novelty(tokens.values, tokens.settings.chunk_tokens)
         scores[:, scores.shape[1] - int(self.recent * tokens.keep) :] = torch.inf
         return scores

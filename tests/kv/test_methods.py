@@ -14,7 +14,7 @@ from inference.kv.compressor import Full, Native
 from inference.kv.eviction import Evicting, gather
 from inference.kv.gated_delta import GatedDelta
 from inference.kv.importance import UNITS, WEIGHTINGS, Importance
-from inference.kv.novelty import Novelty
+from inference.kv.novelty import Novelty, novelty
 from inference.kv.window import Window
 from inference.reuse.drift import FlowCache
 
@@ -139,6 +139,16 @@ def test_window_keeps_the_start_and_the_end(feeder):
     fed = feeder(Window(budget=1.5, sinks=0.25))
     fed.store(4)
     assert fed.cache.kept_share().tolist() == [1] * 3 + [0] * 30 + [1] * 15
+
+
+@pytest.mark.parametrize("length", [30, 3000], ids=["one block", "several blocks"])
+def test_novelty_equals_its_formula_on_the_whole_matrix(length):
+    vectors = 1 + torch.randn(2, length, 16, generator=torch.Generator().manual_seed(0))
+    unit = torch.nn.functional.normalize(vectors.double() - vectors.mean(1, keepdim=True), dim=-1)
+    distances, newest = 1 - unit @ unit.mT, 2 * length // 3
+    to_later = distances.masked_fill(torch.ones(length, length, dtype=torch.bool).tril(), 2).amin(2)
+    expected = to_later + 0.3 * distances[..., -newest:].amin(2)
+    torch.testing.assert_close(novelty(vectors, newest), expected.float())
 
 
 def test_novelty_keeps_what_appeared_once(feeder):
