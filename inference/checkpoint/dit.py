@@ -35,7 +35,7 @@ class DitReader:
 
     def _read(self, name: str, dtype: torch.dtype, device: torch.device, brief: bool) -> Tensor:
         if brief or device.type != "cpu":
-            return self.files.borrow(name).to(device, dtype)
+            return self.files.borrow(name, dtype).to(device)
         return self.files.read(name, dtype)
 
     def weight(self, fused: list[LinearSpec], device: torch.device, brief: bool = True) -> Tensor:

@@ -49,17 +49,19 @@ class TensorFiles:
                 self.stored[key] = Stored(file, tuple(header.get_shape()), header.get_dtype())
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        """A view of the mapped file, or, if the stored dtype differs, a converted copy.
-
-        Unaligned fp32 is copied too: MKL's rounding depends on the address, and so would on the file's layout.
-        """
+        """A view of the mapped file, or a copy if the view cannot serve as it is."""
         mapped: Tensor = self._open[self.stored[name].file].get_tensor(name)
-        usable = mapped.dtype == dtype and (dtype != torch.float32 or mapped.data_ptr() % ALIGNMENT == 0)
-        return mapped if usable else self.borrow(name).to(dtype, copy=True)
+        return mapped if _usable(mapped, dtype) else self.borrow(name, dtype)
 
-    def borrow(self, name: str) -> Tensor:
-        """A view through a mapping of its own, whose pages leave the process when the view is dropped."""
-        return _open(self.stored[name].file).get_tensor(name)
+    def borrow(self, name: str, dtype: torch.dtype) -> Tensor:
+        """As `read`, through a mapping of its own, whose pages leave the process when the view is dropped."""
+        mapped: Tensor = _open(self.stored[name].file).get_tensor(name)
+        return mapped.to(dtype, copy=not _usable(mapped, dtype))
+
+
+def _usable(mapped: Tensor, dtype: torch.dtype) -> bool:
+    """Unaligned fp32 is not: MKL's rounding depends on the address, and so would on the file's layout."""
+    return mapped.dtype == dtype and (dtype != torch.float32 or mapped.data_ptr() % ALIGNMENT == 0)
 
 
 def _open(file: Path) -> Any:

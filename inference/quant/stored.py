@@ -58,7 +58,7 @@ def _shards(reader: DitReader, scheme: Scheme, pack: Packer) -> Iterator[dict[st
     """What is outside the layers, then each layer."""
     shape = reader.shape
     specs = expected_tensors(shape, reader.dtype, scheme)
-    yield {s.name: reader.files.borrow(s.name).to(s.dtype) for s in specs if not s.name.startswith(LAYERS)}
+    yield {s.name: reader.files.borrow(s.name, s.dtype) for s in specs if not s.name.startswith(LAYERS)}
     for layer in range(shape.num_layers):
         tensors: dict[str, Tensor] = {}
         for fused in fused_linears(shape):
@@ -66,7 +66,7 @@ def _shards(reader: DitReader, scheme: Scheme, pack: Packer) -> Iterator[dict[st
                 for linear, part in zip(fused, pack(fused), strict=True):
                     tensors |= {f"{linear.name}.{key}": value.cpu().clone() for key, value in part.items()}
         rest = [s for s in specs if s.name.startswith(f"{LAYERS}.{layer}.") and s.name not in tensors]
-        yield tensors | {s.name: reader.files.borrow(s.name).to(s.dtype) for s in rest}
+        yield tensors | {s.name: reader.files.borrow(s.name, s.dtype) for s in rest}
 
 
 def _write_shards(folder: Path, shards: Iterator[dict[str, Tensor]], count: int, stamp: str) -> int:

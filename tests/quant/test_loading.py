@@ -52,7 +52,7 @@ def test_streamed_calibration_holds_one_layer_and_measures_the_same():
         layer.attention.register_forward_pre_hook(count)
     got, expected = (calibration.observe(dit, settings, [], CPU) for dit in (streamed, reader.load(CPU)))
     assert set(held) == {1}
-    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4)  # a product rounds by its operands' addresses
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
 def test_statistics_are_peaks_and_blocks_of_second_moments():
