@@ -19,7 +19,7 @@ SKIPPING_NOTHING = {
     "forecast": ["reuse.plan=[2,2,2,2]"],
 }
 SKIPPING = {
-    "teacache": ["reuse.threshold=0.2", "reuse.warmup_steps=1"],
+    "teacache": ["reuse.threshold=0.3", "reuse.warmup_steps=1"],
     "flowcache": ["reuse.threshold=0.1", "reuse.warmup_steps=1"],
     "motioncache": ["reuse.threshold=0.1", "reuse.warmup_steps=1", "reuse.tokens_from_step=3"],
     "forecast": ["reuse.plan=[2,1,2,1]"],
@@ -50,7 +50,7 @@ def test_a_second_call_equals_a_fresh_pipelines(case, name, policy):
     case = case(name)
     used, fresh = (case.pipeline(f"reuse={policy}", *SKIPPING[policy]) for _ in range(2))
     first = call(used, case)
-    assert any(len(steps) < 8 for steps in first.stats["computed_steps"].values())
+    assert all(len(steps) < 8 for steps in first.stats["computed_steps"].values())
     assert torch.equal(call(used, case, height=32, width=48).latents, call(fresh, case, height=32, width=48).latents)
     assert torch.equal(call(used, case).latents, first.latents)
 
