@@ -24,7 +24,7 @@ from inference.nano.scenes import CHUNK_FRAMES, moving_captions
 from inference.ops.attention import KV
 from inference.output import Output
 from inference.pipeline import Pipeline
-from scripts.timing import interval, print_table
+from scripts.timing import arguments, interval, print_table
 
 METHODS = (
     "kv=full",
@@ -79,8 +79,8 @@ def _psnr(videos: list[Output], references: list[Output]) -> list[float]:
 
 def _encoded(pipe: Pipeline, clip: RecallClip) -> dict[str, Any]:
     """The clip's arguments with its prefix encoded, once for all methods."""
-    arguments = clip.arguments
-    return arguments | {"video": None, "prefix_latents": pipe.vae.encode(torch.tensor(arguments["video"]))[None]}
+    given = clip.arguments
+    return given | {"video": None, "prefix_latents": pipe.vae.encode(torch.tensor(given["video"]))[None]}
 
 
 def methods(pipe: Pipeline, args: argparse.Namespace) -> None:
@@ -120,14 +120,14 @@ def bits(pipe: Pipeline, args: argparse.Namespace) -> None:
 
 def picture(pipe: Pipeline, path: Path) -> None:
     """The first recall clip's prefix, a frame for each latent frame, over what each method held at its end."""
-    arguments = RecallClip(0).arguments
-    strip = np.concatenate(arguments["video"][2 :: CHUNK_FRAMES // 2], axis=1)
+    given = RecallClip(0).arguments
+    strip = np.concatenate(given["video"][2 :: CHUNK_FRAMES // 2], axis=1)
     figure = Figure(figsize=(12, 2.9), layout="constrained")
     axes = figure.subplots(len(PICTURED) + 1, 2, width_ratios=[strip.shape[1] / len(strip), 1])
     axes[0, 0].imshow(strip)
-    axes[0, 1].imshow(RecallClip(0).scene.draw(len(arguments["video"]) + 1)[-1])
+    axes[0, 1].imshow(RecallClip(0).scene.draw(len(given["video"]) + 1)[-1])
     for (left, right), method in zip(axes[1:], PICTURED, strict=True):
-        out = pipe.variant(*method.split())(**arguments)
+        out = pipe.variant(*method.split())(**given)
         kept = np.concatenate(np.concatenate(np.asarray(out.kept_tokens)), axis=1)
         shown = left.imshow(kept, cmap="Blues", vmin=0, vmax=1)
         right.imshow(np.asarray(out.frames)[CHUNK_FRAMES // 2])
@@ -142,9 +142,7 @@ def picture(pipe: Pipeline, path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=("methods", "bits"))
-    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="such as num_inference_steps=64")
+    parser = arguments(__doc__, tables=("methods", "bits"))
     parser.add_argument("--clips", type=int, default=100, help="recall clips")
     parser.add_argument("--prompts", type=int, default=8, help="moving shapes, for PSNR; at most 36")
     parser.add_argument("--method", action="append", help="overrides for one row, in place of the usual rows")

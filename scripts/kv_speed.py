@@ -26,7 +26,7 @@ from inference.kv.window import Window
 from inference.model.run import Caption, Positions, Route, Run
 from inference.model.shape import LATENT_CHANNELS, SPACE_FACTOR
 from inference.ops.attention import KV
-from scripts.timing import Timer, add_timer, print_table, random_pipeline, random_prompt, seconds
+from scripts.timing import Timer, add_timer, arguments, print_table, random_pipeline, random_prompt, seconds
 
 LARGE = ("model=magi_4.5b_distill", "model.shape.num_layers=1", "height=720", "width=720", "device=cpu")
 BOUNDED = ("kv=native", "kv=window", "kv=importance", "kv=gated_delta", "kv=novelty", "kv=novelty kv.bits=4")
@@ -98,9 +98,7 @@ def flat(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=("cut", "flat"))
-    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="changes to the benchmark's settings")
+    parser = arguments(__doc__, tables=("cut", "flat"))
     add_timer(parser)
     args = parser.parse_intermixed_args()
     {"cut": cut, "flat": flat}[args.table](args)

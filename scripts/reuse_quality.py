@@ -18,7 +18,6 @@ from inference.nano.checker import following
 from inference.nano.scenes import moving_captions
 from inference.pipeline import Pipeline
 from inference.planning.work import count_work
-from inference.sweep.baselines import step_unit
 from scripts.timing import arguments, interval, print_table
 
 SETTINGS = ("num_frames=64", "num_inference_steps=64", "alone_run=false", "progress=false")
@@ -66,7 +65,7 @@ class Trial:
         )
 
     def plain_steps(self, runs: float) -> int:
-        steps = unit = step_unit(self.pipe.settings)
+        steps = unit = self.pipe.settings.model.sampler.step_unit
         while count_work(self.pipe.stream(self.captions[0], num_inference_steps=steps).job).chunk_runs < runs:
             steps += unit
         return steps

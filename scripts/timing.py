@@ -20,8 +20,10 @@ Timer = Callable[[], float]
 PROMPT_ROWS = 64
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(description: str | None, tables: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    if tables:
+        parser.add_argument("table", choices=tables)
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="changes to the benchmark's settings")
     return parser
 

@@ -57,8 +57,7 @@ def _row(name: str, score: "Score") -> str:
 def _on_other_seeds(trial: "Trial", plan: "Counts") -> list[str]:
     """The plan beside the exact run, and beside the fewest plain steps that take no fewer runs a chunk."""
     settings = trial.pipe.settings
-    sampler = settings.model.sampler
-    unit = math.lcm(sampler.window_size, len(sampler.noise2clean_kvrange) or 1)
+    unit = settings.model.sampler.step_unit
     steps = math.ceil(sum(plan) / unit) * unit
     return [
         f"{f'exact, {settings.num_inference_steps} steps':<34} {trial.exact_runs:>6g} runs",

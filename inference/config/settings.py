@@ -59,6 +59,11 @@ class SamplerSettings:
     distill_nearly_clean_chunk_threshold: float
     shortcut_mode: str
 
+    @property
+    def step_unit(self) -> int:
+        """The step counts that a model accepts are the multiples of this."""
+        return math.lcm(self.window_size, len(self.noise2clean_kvrange) or 1)
+
     def check(self, steps: int) -> None:
         require_whole("num_inference_steps", steps, 1, MAX_STEPS)
         require_whole("model.sampler.window_size", self.window_size, 1, MAX_STEPS)

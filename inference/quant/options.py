@@ -66,11 +66,10 @@ def calibration_settings(settings: Settings) -> Settings:
     """Those of a calibration clip, which owe nothing to the size and steps of the video that is asked for."""
     options, sampler = quant_options(settings), settings.model.sampler
     side = options.size or settings.model.trained_size or CALIBRATION_SIZE
-    multiple = math.lcm(sampler.window_size, len(sampler.noise2clean_kvrange) or 1)
     return replace(
         settings,
         height=side,
         width=side,
         num_frames=CALIBRATION_CHUNKS * TIME_FACTOR * sampler.chunk_width,
-        num_inference_steps=math.ceil(options.steps / multiple) * multiple,
+        num_inference_steps=math.ceil(options.steps / sampler.step_unit) * sampler.step_unit,
     )

@@ -4,7 +4,6 @@ import json
 import math
 from dataclasses import replace
 
-from inference.config.settings import Settings
 from inference.model.shape import TIME_FACTOR
 from inference.sampling.guidance import Keeping, plan_step
 from inference.sampling.schedule import Schedule
@@ -13,12 +12,6 @@ from inference.sweep.setting import Entry, Setting, without
 
 STORAGE_KEYS = ("budget", "bits", "offload")
 """The keys of `kv` that pass from a method to its window."""
-
-
-def step_unit(settings: Settings) -> int:
-    """The step counts that a model accepts are the multiples of this."""
-    sampler = settings.model.sampler
-    return math.lcm(sampler.window_size, len(sampler.noise2clean_kvrange) or 1)
 
 
 def _plain_runs(setting: Setting, steps: int) -> int:
@@ -33,7 +26,7 @@ def _fewer_steps(entry: Entry, runs_saved: float, composer: Composer) -> Entry |
     """The fewest plain steps that save no more runs than the entry did. None if that is all of them."""
     history = ["kv=full"] if entry.setting.sees_all else []
     plain = composer([*without(entry.reference.overrides, *LOSSY), *history])
-    all_steps, unit = plain.settings.num_inference_steps, step_unit(plain.settings)
+    all_steps, unit = plain.settings.num_inference_steps, plain.settings.model.sampler.step_unit
     runs = _plain_runs(plain, all_steps) - runs_saved
     for steps in range(unit, all_steps, unit):
         if _plain_runs(plain, steps) >= runs - 1e-6:

@@ -18,7 +18,6 @@ from inference.nano.recall import RecallClip
 from inference.pipeline import Pipeline
 from inference.reuse.policy import NoReuse
 from inference.stages import Stages
-from inference.sweep.baselines import step_unit
 from inference.sweep.folder import Folder, Json, write_file
 from inference.sweep.metrics import COSTS, load_metrics
 from inference.sweep.setting import Case, Entry, Setting
@@ -60,7 +59,7 @@ class Worker:
         if self._warm != setting.id:
             settings = setting.settings
             frames = min(settings.num_frames, 2 * TIME_FACTOR * settings.model.sampler.chunk_width)
-            short = replace(settings, num_inference_steps=step_unit(settings), num_frames=frames)
+            short = replace(settings, num_inference_steps=settings.model.sampler.step_unit, num_frames=frames)
             Pipeline(short, stages=self.stages, reuse=NoReuse())(**_arguments(case))
             self._warm = setting.id
 
