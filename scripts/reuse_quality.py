@@ -17,7 +17,7 @@ from inference.evaluation.metrics import psnr
 from inference.nano.checker import following
 from inference.nano.scenes import moving_captions
 from inference.pipeline import Pipeline
-from inference.planning.work import count_work
+from inference.planning.work import fewest_steps
 from scripts.timing import arguments, interval, print_table
 
 SETTINGS = ("num_frames=64", "num_inference_steps=64", "alone_run=false", "progress=false")
@@ -64,12 +64,6 @@ class Trial:
             fmean(following(video, caption) or 0 for video, caption in zip(videos, self.captions, strict=True)),
         )
 
-    def plain_steps(self, runs: float) -> int:
-        steps = unit = self.pipe.settings.model.sampler.step_unit
-        while count_work(self.pipe.stream(self.captions[0], num_inference_steps=steps).job).chunk_runs < runs:
-            steps += unit
-        return steps
-
 
 def plot(methods: dict[str, Result], plain: dict[int, Result], exact: Result, path: Path) -> None:
     figure = Figure(figsize=(9, 4.2), layout="constrained")
@@ -96,6 +90,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     trial = Trial(inference.load(*SETTINGS, *args.overrides), args.pairs)
     exact, methods = trial.exact, {method: trial.measure(method) for method in args.method or METHODS}
+    job = trial.pipe.stream(trial.captions[0]).job
     plain: dict[int, Result] = {}
 
     def cells(name: str, result: Result) -> list[str]:
@@ -104,8 +99,8 @@ def main() -> None:
 
     rows = [[*cells("exact", exact), "", ""]]
     for method, result in methods.items():
-        steps, gains = trial.plain_steps(min(result.runs, exact.runs)), ["", ""]
-        if steps < trial.pipe.settings.num_inference_steps:
+        steps, gains = fewest_steps(job, min(result.runs, exact.runs)), ["", ""]
+        if steps is not None:
             plain[steps] = trial.measure(f"num_inference_steps={steps}")
             gains[0] = f"{interval(result.psnrs, plain[steps].psnrs)} ({steps})"
         if FLOWCACHE in methods and method != FLOWCACHE:

@@ -1,7 +1,7 @@
 """Count a generation's runs and FLOPs by walking its schedule, at a cost that does not grow with its length."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -126,3 +126,12 @@ def _stages(schedule: Schedule) -> Iterator[tuple[int, int]]:
 
 def count_work(job: Job) -> Work:
     return _Walk(job).count()
+
+
+def fewest_steps(job: Job, runs: float) -> int | None:
+    """The fewest steps at which the job takes at least so many chunk runs. None if it needs all of its own."""
+    settings, unit = job.settings, job.settings.model.sampler.step_unit
+    for steps in range(unit, settings.num_inference_steps, unit):
+        if count_work(replace(job, settings=replace(settings, num_inference_steps=steps))).chunk_runs >= runs - 1e-6:
+            return steps
+    return None

@@ -4,9 +4,11 @@ import json
 import math
 from dataclasses import replace
 
+from inference.kv.compressor import Full, Native
 from inference.model.shape import TIME_FACTOR
-from inference.sampling.guidance import Keeping, plan_step
-from inference.sampling.schedule import Schedule
+from inference.planning.job import Job
+from inference.planning.work import count_work, fewest_steps
+from inference.reuse.policy import NoReuse
 from inference.sweep.grid import LOSSY, Composer
 from inference.sweep.setting import Entry, Setting, without
 
@@ -14,25 +16,18 @@ STORAGE_KEYS = ("budget", "bits", "offload")
 """The keys of `kv` that pass from a method to its window."""
 
 
-def _plain_runs(setting: Setting, steps: int) -> int:
-    settings, sampler = setting.settings, setting.settings.model.sampler
-    chunks = math.ceil(settings.num_frames / (TIME_FACTOR * sampler.chunk_width))
-    schedule = Schedule(sampler, steps, chunks, 0, setting.sees_all, settings.alone_run)
-    planned = (plan_step(schedule, step, schedule.in_flight(step), Keeping()) for step in range(schedule.total_steps))
-    return sum(map(len, planned))
-
-
 def _fewer_steps(entry: Entry, runs_saved: float, composer: Composer) -> Entry | None:
     """The fewest plain steps that save no more runs than the entry did. None if that is all of them."""
     history = ["kv=full"] if entry.setting.sees_all else []
     plain = composer([*without(entry.reference.overrides, *LOSSY), *history])
-    all_steps, unit = plain.settings.num_inference_steps, plain.settings.model.sampler.step_unit
-    runs = _plain_runs(plain, all_steps) - runs_saved
-    for steps in range(unit, all_steps, unit):
-        if _plain_runs(plain, steps) >= runs - 1e-6:
-            overrides = [*without(plain.overrides, "num_inference_steps"), f"num_inference_steps={steps}"]
-            return replace(entry, setting=composer(overrides))
-    return None
+    settings = plain.settings
+    chunks = math.ceil(settings.num_frames / (TIME_FACTOR * settings.model.sampler.chunk_width))
+    job = Job(settings, NoReuse(), Full() if plain.sees_all else Native(), chunks)
+    steps = fewest_steps(job, count_work(job).chunk_runs - runs_saved)
+    if steps is None:
+        return None
+    overrides = [*without(plain.overrides, "num_inference_steps"), f"num_inference_steps={steps}"]
+    return replace(entry, setting=composer(overrides))
 
 
 def _with_kv(entry: Entry, choice: str, composer: Composer) -> Setting:
