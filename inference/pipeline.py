@@ -144,7 +144,7 @@ class Pipeline:
         """
         request = make_request(self.settings, prompt, **arguments)
         folder = None if resume is None else ResumeFolder(resume, request, self.objects, self.parallel.rank)
-        return self._generation(request, request.chunks_from(request.first_returned), "stream", folder)
+        return self._generation(request, request.settings.chunks_from(request.first_returned), "stream", folder)
 
     def __call__(self, prompt: Prompt | None = None, *, output_type: str = "np", **arguments: Any) -> Output:
         """Arguments: image, video, height, width, num_frames, num_inference_steps, seed, prompt_embeds,

@@ -48,14 +48,9 @@ class Request:
         is_image = self.prefix_length == 1 and (self.pixels is None or len(self.pixels) == 1)
         return 0 if is_image else self.prefix_length
 
-    def chunks_from(self, latent_frame: int) -> int:
-        """The chunks, counted from the prefix's start, that hold `num_frames` after that latent frame."""
-        frames = latent_frame + math.ceil(self.settings.num_frames / TIME_FACTOR)
-        return math.ceil(frames / self.settings.model.sampler.chunk_width)
-
     @property
     def chunks(self) -> int:
-        return self.chunks_from(self.prefix_length)
+        return self.settings.chunks_from(self.prefix_length)
 
     def latent_shape(self, frames: int) -> tuple[int, int, int, int]:
         return (
@@ -126,7 +121,7 @@ def _check_cues(request: Request) -> None:
             f"The prompt at {cue.seconds:g} s starts in the same chunk as the one before. Move them apart.",
         )
         require(
-            start < request.chunks_from(request.first_returned),
+            start < request.settings.chunks_from(request.first_returned),
             f"The prompt at {cue.seconds:g} s starts after the video's last chunk. Raise num_frames, or remove it.",
         )
 

@@ -154,9 +154,8 @@ def run(args: argparse.Namespace) -> None:
     else:
         clips = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(read_prompts(args.prompts))]
         pipe = inference.load(*args.overrides)
-        chunks = -(-pipe.settings.num_frames // (4 * pipe.settings.model.sampler.chunk_width))
         require(
-            chunks - 1 > max(args.budgets),
+            pipe.settings.chunks_from(0) - 1 > max(args.budgets),
             f"With num_frames={pipe.settings.num_frames}, a budget of {max(args.budgets)} evicts nothing. Raise it.",
         )
     dit, quiet = pipe.denoiser, pipe.variant("progress=false")

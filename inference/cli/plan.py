@@ -49,13 +49,12 @@ def run(args: argparse.Namespace) -> None:
     from inference.planning.report import describe
 
     prefix = {"text": 0, "image": 1, "video": settings.prefix_frames // TIME_FACTOR}[args.start]
-    frames = (args.start == "video") * prefix + math.ceil(settings.num_frames / TIME_FACTOR)
     vae, on_gpu = instantiate(settings.model.vae), settings.device != "cpu"
     job = Job(
         settings,
         instantiate(settings.reuse),
         instantiate(settings.kv),
-        chunks=math.ceil(frames / settings.model.sampler.chunk_width),
+        chunks=settings.chunks_from(prefix if args.start == "video" else 0),
         prefix=prefix,
         prompt_rows=args.prompt_tokens,
         vae=vae.shape if isinstance(vae, TiledVAE) else None,

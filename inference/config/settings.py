@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inference.errors import InputError
-from inference.model.shape import SPACE_FACTOR, DitShape
+from inference.model.shape import SPACE_FACTOR, TIME_FACTOR, DitShape
 
 Component = dict[str, Any]
 """A `_target_` and its arguments."""
@@ -173,6 +173,11 @@ class Settings:
     @property
     def chunk_tokens(self) -> int:
         return math.prod(self.token_grid)
+
+    def chunks_from(self, latent_frame: int) -> int:
+        """The chunks, counted from the prefix's start, that hold `num_frames` after that latent frame."""
+        frames = latent_frame + math.ceil(self.num_frames / TIME_FACTOR)
+        return math.ceil(frames / self.model.sampler.chunk_width)
 
     def check(self) -> None:
         self.model.check()

@@ -1,11 +1,9 @@
 """The plain ways to save as much: fewer steps for reuse, and a window or the model's own reach for KV."""
 
 import json
-import math
 from dataclasses import replace
 
 from inference.kv.compressor import Full, Native
-from inference.model.shape import TIME_FACTOR
 from inference.planning.job import Job
 from inference.planning.work import count_work, fewest_steps
 from inference.reuse.policy import NoReuse
@@ -20,9 +18,7 @@ def _fewer_steps(entry: Entry, runs_saved: float, composer: Composer) -> Entry |
     """The fewest plain steps that save no more runs than the entry did. None if that is all of them."""
     history = ["kv=full"] if entry.setting.sees_all else []
     plain = composer([*without(entry.reference.overrides, *LOSSY), *history])
-    settings = plain.settings
-    chunks = math.ceil(settings.num_frames / (TIME_FACTOR * settings.model.sampler.chunk_width))
-    job = Job(settings, NoReuse(), Full() if plain.sees_all else Native(), chunks)
+    job = Job(plain.settings, NoReuse(), Full() if plain.sees_all else Native(), plain.settings.chunks_from(0))
     steps = fewest_steps(job, count_work(job).chunk_runs - runs_saved)
     if steps is None:
         return None
