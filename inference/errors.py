@@ -7,3 +7,17 @@ class InputError(ValueError):
 
 class MagiflowWarning(UserWarning):
     """The run goes on, but its result may not be what the user expects."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    require(value in choices, f"{name}={value} is not known. Choose from {', '.join(map(str, choices))}.")
+
+
+def require_whole(name: str, value: object, low: int, high: int) -> None:
+    whole = isinstance(value, int) and not isinstance(value, bool)
+    require(whole and low <= value <= high, f"{name}={value!r} must be a whole number from {low} to {high}.")  # type: ignore[operator]

@@ -8,8 +8,9 @@ from functools import partial
 
 import torch
 
+from inference.attention.dense import blocked_attention, join, sdpa_attention
 from inference.config.compose import compose
-from inference.ops.attention import KV, blocked_attention, join, sdpa_attention
+from inference.core.run import KV
 from scripts.timing import add_timer, print_table, seconds
 
 VISIBLE_CHUNKS = 5

@@ -16,8 +16,8 @@ import torch
 
 import inference
 from inference.config.compose import compose
-from inference.model.vae import VaeShape
-from inference.pipeline import Pipeline
+from inference.engine.pipeline import Pipeline
+from inference.families.magi.vae import VaeShape
 from inference.planning.work import count_work
 from inference.reuse.forecast import Forecast
 from scripts.random_weights import write_random_vae, write_random_weights

@@ -18,7 +18,7 @@ import torch
 
 import inference
 from inference.config.compose import compose
-from inference.model.shape import LATENT_CHANNELS, SPACE_FACTOR
+from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR
 from inference.planning.memory import estimate_memory
 from inference.planning.work import count_work
 from scripts.random_weights import write_random_weights

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import inference
 from inference.config.compose import quoted
+from inference.engine.pipeline import Pipeline
 from inference.export.writing import write_export
-from inference.pipeline import Pipeline
 from scripts.timing import Timer, add_timer, arguments, print_table, random_pipeline, random_prompt
 
 COMMON = ("device=cpu", "progress=false", "model.dtype=float32")

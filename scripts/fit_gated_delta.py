@@ -20,17 +20,17 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import inference
-from inference.config.settings import Settings, require
+from inference.core.run import KV, Caption, Positions, Route, Run
+from inference.core.settings import Settings
+from inference.engine.pipeline import Pipeline
+from inference.errors import require
+from inference.families.magi.dit import MagiDiT
 from inference.kv.cache import KVCache
 from inference.kv.compressor import Full
 from inference.kv.gated_delta import FoldingHistory, GatedDelta, Parameters, write_parameters
 from inference.media.prompts import read_prompts
-from inference.model.dit import MagiDiT
-from inference.model.run import Caption, Positions, Route, Run
 from inference.nano.recall import RECALL_OVERRIDES, RecallClip
 from inference.nano.scenes import moving_captions
-from inference.ops.attention import KV
-from inference.pipeline import Pipeline
 
 FIRST_RECALL_CLIP = 2000
 RUNS_PER_EXAMPLE = 3

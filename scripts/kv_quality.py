@@ -15,15 +15,15 @@ from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 import inference
-from inference.config.settings import Settings
+from inference.core.run import KV
+from inference.core.settings import Settings
+from inference.engine.output import Output
+from inference.engine.pipeline import Pipeline
 from inference.evaluation.metrics import psnr
 from inference.kv.compressor import Full
 from inference.kv.packing import Parts, Unpacked
 from inference.nano.recall import RECALL_OVERRIDES, RecallClip
 from inference.nano.scenes import CHUNK_FRAMES, moving_captions
-from inference.ops.attention import KV
-from inference.output import Output
-from inference.pipeline import Pipeline
 from scripts.timing import arguments, interval, print_table
 
 METHODS = (

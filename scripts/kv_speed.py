@@ -15,7 +15,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import inference
 from inference.config.compose import compose
-from inference.config.settings import Settings
+from inference.core.run import KV, Caption, Positions, Route, Run
+from inference.core.settings import Settings
+from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR
 from inference.kv.cache import KVCache
 from inference.kv.compressor import Full
 from inference.kv.eviction import Evicting
@@ -23,9 +25,6 @@ from inference.kv.gated_delta import GatedDelta, Parameters, write_parameters
 from inference.kv.importance import Importance
 from inference.kv.novelty import Novelty
 from inference.kv.window import Window
-from inference.model.run import Caption, Positions, Route, Run
-from inference.model.shape import LATENT_CHANNELS, SPACE_FACTOR
-from inference.ops.attention import KV
 from scripts.timing import Timer, add_timer, arguments, print_table, random_pipeline, random_prompt, seconds
 
 LARGE = ("model=magi_4.5b_distill", "model.shape.num_layers=1", "height=720", "width=720", "device=cpu")

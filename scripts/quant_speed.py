@@ -10,14 +10,14 @@ from functools import partial
 import torch
 from torch import nn
 
-from inference.checkpoint.layout import fused_linears
-from inference.config.settings import Settings
+from inference.core.run import Caption, Positions, Route, Run
+from inference.core.settings import Settings
+from inference.engine.observing import Observer
+from inference.families.magi.dit import MagiDiT
+from inference.families.magi.layout import fused_linears
+from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR
 from inference.kv.cache import KVCache
 from inference.kv.compressor import Native
-from inference.model.dit import MagiDiT
-from inference.model.run import Caption, Positions, Route, Run
-from inference.model.shape import LATENT_CHANNELS, SPACE_FACTOR
-from inference.quant.calibration import Observer
 from inference.quant.fp8 import Fp8Format
 from inference.quant.int4 import Int4Format
 from inference.quant.int8 import Int8Format

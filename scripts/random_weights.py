@@ -15,12 +15,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from inference.checkpoint.layout import TensorSpec, expected_tensors
-from inference.checkpoint.vae import WEIGHTS
 from inference.config.compose import compose, quoted
-from inference.config.settings import ModelSettings, require
-from inference.errors import InputError
-from inference.model.vae import VaeShape, ViTVAE
+from inference.core.layout import TensorSpec
+from inference.core.settings import ModelSettings
+from inference.errors import InputError, require
+from inference.families.magi.layout import expected_tensors
+from inference.families.magi.vae import VaeShape, ViTVAE
+from inference.families.magi.vae_files import WEIGHTS
 from inference.quant.fp8 import FP8, FP8_MAX, Fp8Format
 
 SHARD_BYTES = 1 << 29

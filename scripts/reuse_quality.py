@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 import inference
+from inference.engine.pipeline import Pipeline
 from inference.evaluation.metrics import psnr
 from inference.nano.checker import following
 from inference.nano.scenes import moving_captions
-from inference.pipeline import Pipeline
 from inference.planning.work import fewest_steps
 from scripts.timing import arguments, interval, print_table
 

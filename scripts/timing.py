@@ -12,8 +12,8 @@ from torch import Tensor
 
 import inference
 from inference.config.compose import compose
+from inference.engine.pipeline import Pipeline
 from inference.evaluation.metrics import paired_interval
-from inference.pipeline import Pipeline
 from scripts.random_weights import write_random_weights
 
 Timer = Callable[[], float]

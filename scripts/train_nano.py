@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from inference.checkpoint.dit import load_dit
 from inference.checkpoint.files import TensorFiles
 from inference.checkpoint.locate import T5_FOLDER
-from inference.checkpoint.vae import load_vae
-from inference.config.settings import DISTILLED_WEIGHTS
-from inference.model.text import T5Encoder
+from inference.checkpoint.reader import load_dit
+from inference.core.settings import DISTILLED_WEIGHTS
+from inference.families.magi.text import T5Encoder
+from inference.families.magi.vae_files import load_vae
 from inference.nano.scenes import CURTAIN_CAPTION, CurtainScene, MovingScene, moving_captions
 from scripts.nano_training.autoencoder import encode_curtain, encode_moving, train_vae
 from scripts.nano_training.denoiser import SHAPE, new_dit, train_dit

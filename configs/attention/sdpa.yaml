@@ -1,1 +1,1 @@
-_target_: inference.ops.backends.sdpa
+_target_: inference.attention.backends.sdpa

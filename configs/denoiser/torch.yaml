@@ -1,1 +1,1 @@
-_target_: inference.loading.torch_denoiser
+_target_: inference.engine.loading.torch_denoiser

@@ -33,14 +33,14 @@ model:
     distill_nearly_clean_chunk_threshold: 0.3
     shortcut_mode: "8,16,16"
   text_encoder:
-    _target_: inference.model.text.T5Encoder
+    _target_: inference.families.magi.text.T5Encoder
     path: ${model.root}/t5
     device: cpu
     dtype: float32
     keep_loaded: false
     cache_dir: ${cache_dir}
   vae:
-    _target_: inference.model.tiling.TiledVAE
+    _target_: inference.families.magi.tiling.TiledVAE
     path: ${model.root}/vae
     dtype: bfloat16
     scale_factor: 0.18215

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from inference.checkpoint.files import Stored, TensorFiles
-from inference.checkpoint.layout import LAYERS, TensorSpec
+from inference.core.layout import TensorSpec
 from inference.errors import InputError
+from inference.families.magi.layout import LAYERS
 
 
 def _can_hold(stored: str, working: torch.dtype) -> bool:

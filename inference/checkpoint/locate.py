@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.error import URLError
 
-from inference.config.settings import BASE_WEIGHTS, DISTILLED_WEIGHTS, FP8_WEIGHTS
+from inference.core.resources import bundled
+from inference.core.settings import BASE_WEIGHTS, DISTILLED_WEIGHTS, FP8_WEIGHTS
 from inference.errors import InputError
-from inference.resources import bundled
 
 HUB = "hf://"
 BUILTIN = "builtin://"

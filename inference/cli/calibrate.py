@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inference.config.settings import Settings, require
-from inference.model.shape import TIME_FACTOR
+from inference.core.settings import Settings
+from inference.errors import require
+from inference.families.magi.shape import TIME_FACTOR
 
 if TYPE_CHECKING:
-    from inference.evaluation.calibration import Counts, Score, Trial
+    from inference.evaluation.plan_search import Counts, Score, Trial
 
 SMALL_SIDE = 256
 MAX_PROMPTS = 100
@@ -80,9 +81,9 @@ def run(args: argparse.Namespace) -> None:
         settings.reuse["_target_"].endswith(".NoReuse"),
         "calibrate chooses the reuse policy. Leave out reuse= and preset=.",
     )
-    from inference.evaluation.calibration import Trial, cheapest_plan
-    from inference.pipeline import Pipeline
-    from inference.request import make_request
+    from inference.engine.pipeline import Pipeline
+    from inference.engine.request import make_request
+    from inference.evaluation.plan_search import Trial, cheapest_plan
 
     for prompt in prompts:
         make_request(settings, prompt)

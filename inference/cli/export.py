@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from inference.config.settings import require
-from inference.errors import InputError
+from inference.errors import InputError, require
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

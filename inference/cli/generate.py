@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from inference.config.settings import require
+from inference.errors import require
 
 if TYPE_CHECKING:
-    from inference.generation import Generation
-    from inference.request import Prompt
+    from inference.engine.generation import Generation
+    from inference.engine.request import Prompt
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +40,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _write(generation: "Generation", output: Path, state: Path, inputs: dict[str, Any]) -> None:
+    from inference.engine.record import write_record
+    from inference.families.magi.shape import TIME_FACTOR
     from inference.media.writer import VideoWriter
-    from inference.model.shape import TIME_FACTOR
-    from inference.record import write_record
 
     settings = generation.request.settings
     writer = VideoWriter(output, settings.fps, TIME_FACTOR * settings.model.sampler.chunk_width)
@@ -79,7 +79,7 @@ def generate(
         resume or not state.exists(),
         f"A stopped run saved its state in {state}. Add --resume to carry on, or delete it to start afresh.",
     )
-    from inference.pipeline import Pipeline
+    from inference.engine.pipeline import Pipeline
 
     pipe = Pipeline(settings, overrides=overrides)
     generation = pipe.stream(prompt, resume=state, **inputs)

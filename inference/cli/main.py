@@ -6,8 +6,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from inference.core.version import VERSION
 from inference.errors import InputError, MagiflowWarning
-from inference.version import VERSION
 
 COMMANDS = (
     ("generate", "Generate a video from a prompt, with or without an image or a video to continue."),

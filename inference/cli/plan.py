@@ -3,8 +3,9 @@
 import argparse
 import math
 
-from inference.config.settings import Settings, require, require_whole
-from inference.model.shape import TIME_FACTOR
+from inference.core.settings import Settings
+from inference.errors import require, require_whole
+from inference.families.magi.shape import TIME_FACTOR
 
 GIB = 2**30
 
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
-    from inference.model.tiling import TiledVAE
+    from inference.families.magi.tiling import TiledVAE
     from inference.planning.check import Machine, this_machine
     from inference.planning.job import Job
     from inference.planning.report import describe

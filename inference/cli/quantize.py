@@ -8,8 +8,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from inference.config.settings import Settings, require
-from inference.errors import InputError
+from inference.core.settings import Settings
+from inference.errors import InputError, require
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def _make_folder(output: Path) -> None:
 def _check_space(settings: Settings, output: Path) -> None:
     import torch
 
-    from inference.checkpoint.layout import expected_tensors
+    from inference.families.magi.layout import expected_tensors
     from inference.quant.formats import format_for
 
     specs = expected_tensors(settings.model.shape, getattr(torch, settings.model.dtype), format_for(settings))
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
     _make_folder(output)
     _check_space(settings, output)
 
-    from inference.loading import save_quantised
+    from inference.engine.loading import save_quantised
     from inference.parallel.single import OneProcess
 
     size = save_quantised(settings, OneProcess().start(settings), output)

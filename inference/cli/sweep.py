@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inference.config.settings import require, require_whole
+from inference.errors import require, require_whole
 
 if TYPE_CHECKING:
     from inference.sweep.grid import Arguments

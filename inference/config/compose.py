@@ -17,9 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from inference.config.settings import Component, Settings
+from inference.core.resources import bundled
+from inference.core.settings import Component, Settings
 from inference.errors import InputError
-from inference.resources import bundled
 
 
 def quoted(text: object) -> str:

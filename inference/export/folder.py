@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from inference.config.settings import Settings, require
-from inference.errors import InputError
-from inference.version import VERSION
+from inference.core.settings import Settings
+from inference.core.version import VERSION
+from inference.errors import InputError, require
 
 FORMAT, FORMAT_VERSION = "magiflow.onnx", 1
 MANIFEST, GRAPH, TENSORS = "export.json", "denoiser.onnx", "sampler.safetensors"

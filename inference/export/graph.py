@@ -1,7 +1,7 @@
 """One run of a chunk through the DiT, in ONNX's operators. docs/export.md describes the inputs and outputs.
 
 It is written out, not traced: `torch.onnx.export` takes seconds a layer with dynamic sizes, and holds all the
-weights at once. The parity cases tie it to the same numbers as `inference.model`.
+weights at once. The parity cases tie it to the same numbers as the DiT.
 """
 
 import math
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from inference.export.builder import Builder, Operand
 from inference.export.folder import kv_names, query_name
-from inference.model.block import INTERLEAVED_BLOCKS, Block, Norm, Update
-from inference.model.dit import FREQUENCIES, Ends
-from inference.model.shape import LATENT_CHANNELS
+from inference.families.magi.block import INTERLEAVED_BLOCKS, Block, Norm, Update
+from inference.families.magi.dit import FREQUENCIES, Ends
+from inference.families.magi.shape import LATENT_CHANNELS
 
 LATENT_SIZES = (LATENT_CHANNELS, "frames", "rows", "columns")
 

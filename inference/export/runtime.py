@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from inference.config.compose import instantiate
-from inference.config.settings import Settings, require
-from inference.errors import InputError
+from inference.core.run import Cache, Heads, Run
+from inference.core.settings import Settings
+from inference.errors import InputError, require
 from inference.export.folder import (
     GRAPH,
     TENSORS,
@@ -24,11 +25,10 @@ from inference.export.folder import (
     query_name,
     require_package,
 )
+from inference.families.magi.shape import DitShape
 from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
 from inference.kv.history import History
-from inference.model.run import Cache, Heads, Run
-from inference.model.shape import DitShape
 
 KV_REMEDY = "Choose another kv=, such as kv=importance, or denoiser=torch."
 READS_HIDDEN = f"reads each layer's input, which stays inside the ONNX graph. {KV_REMEDY}"

@@ -9,15 +9,15 @@ import torch
 from safetensors.torch import save
 from tqdm.auto import tqdm
 
-from inference.checkpoint.dit import DitReader
-from inference.checkpoint.layout import expected_tensors
-from inference.config.settings import Settings, require
-from inference.errors import InputError
+from inference.checkpoint.reader import DitReader
+from inference.core.settings import Settings
+from inference.engine.loading import open_dit
+from inference.errors import InputError, require
 from inference.export.builder import Builder
 from inference.export.folder import GRAPH, TENSORS, WEIGHTS, write_manifest
 from inference.export.graph import ChunkRun, embedding
-from inference.loading import open_dit
-from inference.model.block import Block
+from inference.families.magi.block import Block
+from inference.families.magi.layout import expected_tensors
 
 HOST = torch.device("cpu")
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.config.settings import Settings
+from inference.core.run import KV, Attention, Heads, Run, RunKey
+from inference.core.settings import Settings
 from inference.kv.compressor import KVCompressor
-from inference.model.run import Heads, Run, RunKey
-from inference.ops.attention import KV, Attention
 
 
 def _owned(kv: KV) -> KV:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from inference.config.settings import Settings, require
+from inference.core.settings import Settings
+from inference.errors import require
 from inference.kv.history import History
 from inference.kv.packing import Packed, Unpacked
 

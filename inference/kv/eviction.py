@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.config.settings import Settings, require, require_choice
+from inference.core.run import KV
+from inference.core.settings import Settings
+from inference.errors import require, require_choice
 from inference.kv.amount import read_amount
 from inference.kv.compressor import KVCompressor
 from inference.kv.history import History, Segment
 from inference.kv.packing import Parts
-from inference.ops.attention import KV
 
 
 @dataclass(frozen=True, eq=False)

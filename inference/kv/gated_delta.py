@@ -11,14 +11,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from inference.config.settings import Settings, require
-from inference.errors import InputError
+from inference.core.resources import bundled
+from inference.core.run import Heads
+from inference.core.settings import Settings
+from inference.errors import InputError, require
+from inference.families.magi.shape import DitShape
 from inference.kv.delta_rule import fold, gating
 from inference.kv.eviction import BoundedHistory, Candidates, Evicting
 from inference.kv.history import History
-from inference.model.run import Heads
-from inference.model.shape import DitShape
-from inference.resources import bundled
 
 FORMAT, VERSION = "magiflow.gated_delta", 1
 REMEDY = "Fit them with `python -m scripts.fit_gated_delta`, and give the file as kv.weights."

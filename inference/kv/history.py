@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inference.core.run import KV, Heads
 from inference.kv.offload import Fetch, to_host
 from inference.kv.packing import Parts, Unpacked
-from inference.model.run import Heads
-from inference.ops.attention import KV
 
 
 @dataclass(eq=False)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.config.settings import Settings, require, require_choice
+from inference.core.settings import Settings
+from inference.errors import require, require_choice
 from inference.kv.eviction import Candidates, Evicting
 
 UNITS = ("token", "frame", "chunk")

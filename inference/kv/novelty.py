@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.config.settings import Settings, require
+from inference.core.settings import Settings
+from inference.errors import require
 from inference.kv.eviction import Candidates, Evicting
 from inference.kv.importance import block_rows
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.ops.attention import KV
+from inference.core.run import KV
 
 Parts = list[Tensor]
 """Tensors [KV heads, tokens, ...] that together hold some tokens' K/V."""

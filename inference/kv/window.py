@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inference.config.settings import Settings, require
+from inference.core.settings import Settings
+from inference.errors import require
 from inference.kv.amount import read_amount
 from inference.kv.eviction import Candidates, Evicting
 

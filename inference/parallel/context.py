@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 
 from inference.config.compose import instantiate
-from inference.config.settings import Settings, require, require_whole
-from inference.model.run import Denoiser
-from inference.model.stages import TextEncoder, VideoCodec
-from inference.model.tiling import TiledVAE
+from inference.core.coders import TextEncoder, VideoCodec
+from inference.core.run import Denoiser
+from inference.core.settings import Settings
+from inference.errors import require, require_whole
+from inference.families.magi.tiling import TiledVAE
+from inference.parallel.coders import SharedTextEncoder, SharedVAE
 from inference.parallel.group import Group
 from inference.parallel.single import OneProcess, choose_device
-from inference.parallel.stages import SharedTextEncoder, SharedVAE
 from inference.parallel.ulysses import NEEDS_ALL_HEADS, SharedDenoiser
 
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

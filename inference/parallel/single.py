@@ -4,10 +4,10 @@ import os
 
 import torch
 
-from inference.config.settings import Settings, require
-from inference.errors import InputError
-from inference.model.run import Denoiser
-from inference.model.stages import TextEncoder, VideoCodec
+from inference.core.coders import TextEncoder, VideoCodec
+from inference.core.run import Denoiser
+from inference.core.settings import Settings
+from inference.errors import InputError, require
 
 
 def choose_device(name: str) -> torch.device:

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inference.config.settings import require
+from inference.core.run import KV, Attention, Cache, Denoiser, Heads, Run
+from inference.errors import require
 from inference.kv.cache import KVCache
 from inference.kv.history import History
-from inference.model.run import Cache, Denoiser, Heads, Run
-from inference.ops.attention import KV, Attention
 from inference.parallel.group import Group
 from inference.parallel.shares import head_shares, split
 

@@ -2,11 +2,11 @@
 
 import math
 
-from inference.model.block import slabs
-from inference.model.dit import BATCH_VALUES
-from inference.model.shape import LATENT_CHANNELS, NULL_CAPTION_ROWS, SPACE_FACTOR, TIME_FACTOR
-from inference.model.tiling import PIECE_LATENTS, STRIDE_LATENTS, TILE_LATENTS
-from inference.ops.attention import BLOCKED_FROM_TOKENS
+from inference.attention.dense import BLOCKED_FROM_TOKENS
+from inference.families.magi.block import slabs
+from inference.families.magi.dit import BATCH_VALUES
+from inference.families.magi.shape import LATENT_CHANNELS, NULL_CAPTION_ROWS, SPACE_FACTOR, TIME_FACTOR
+from inference.families.magi.tiling import PIECE_LATENTS, STRIDE_LATENTS, TILE_LATENTS
 from inference.planning.job import Job
 from inference.planning.weights import itemsize
 from inference.planning.work import Work

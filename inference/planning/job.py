@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from inference.config.settings import Settings
+from inference.core.settings import Settings
+from inference.engine.loop import clock_of
+from inference.families.magi.schedule import Schedule
+from inference.families.magi.vae import VaeShape
 from inference.kv.compressor import KVCompressor
-from inference.model.vae import VaeShape
 from inference.reuse.policy import ReusePolicy
-from inference.sampling.loop import clock_of
-from inference.sampling.schedule import Schedule
 
 PROMPT_ROWS = 64
 

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 
 from inference.checkpoint.files import read_json
-from inference.checkpoint.layout import LAYERS, expected_tensors
 from inference.checkpoint.locate import is_remote, t5_folder
-from inference.config.settings import DTYPES, Settings, require_choice
-from inference.model.vae import VaeShape
+from inference.core.settings import DTYPES, Settings
+from inference.errors import require_choice
+from inference.families.magi.layout import LAYERS, expected_tensors
+from inference.families.magi.vae import VaeShape
 from inference.quant.formats import format_for
 
-T5_TARGET = "inference.model.text.T5Encoder"
+T5_TARGET = "inference.families.magi.text.T5Encoder"
 T5_XXL_PARAMETERS = 4_762_310_656
 
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from inference.core.run import RunKey
+from inference.engine.loop import clock_of, keeping_of
+from inference.families.magi.guidance import Planned, clean_route, plan_step
+from inference.families.magi.schedule import Schedule
+from inference.families.magi.shape import NULL_CAPTION_ROWS
 from inference.kv.eviction import Evicting
-from inference.model.run import RunKey
-from inference.model.shape import NULL_CAPTION_ROWS
 from inference.planning.job import Job
 from inference.reuse.forecast import Forecast
 from inference.reuse.policy import NoReuse
-from inference.sampling.guidance import Planned, clean_route, plan_step
-from inference.sampling.loop import clock_of, keeping_of
-from inference.sampling.schedule import Schedule
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Which scheme some settings ask for."""
 
-from inference.config.settings import Settings
+from inference.core.settings import Settings
 from inference.quant.fp8 import Fp8Format
 from inference.quant.int4 import Int4Format
 from inference.quant.int8 import Int8Format

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from inference.checkpoint.layout import LinearSpec
-from inference.model.shape import DitShape
+from inference.core.layout import LinearSpec
+from inference.families.magi.shape import DitShape
 from inference.quant.blocks import by_outputs, by_rows
 from inference.quant.scheme import TINY, InputStatistics, smoothing, split, stacked
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from inference.checkpoint.layout import LinearFormat, LinearSpec
+from inference.core.layout import LinearFormat, LinearSpec
 
 TINY = 1e-12
 """The least scale, which keeps rows of zeros finite."""

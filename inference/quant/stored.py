@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from inference.checkpoint.dit import DitReader, Packer
 from inference.checkpoint.files import TensorFiles
-from inference.checkpoint.layout import LAYERS, expected_tensors, fused_linears
-from inference.config.settings import ModelSettings, Settings, require
-from inference.errors import InputError
+from inference.checkpoint.reader import DitReader, Packer
+from inference.core.settings import ModelSettings, Settings
+from inference.errors import InputError, require
+from inference.families.magi.layout import LAYERS, expected_tensors, fused_linears
 from inference.quant.formats import format_for, scheme_named
 from inference.quant.fp8 import Fp8Format
 from inference.quant.options import quant_options

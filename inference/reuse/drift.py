@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from inference.config.settings import MAX_STEPS, require, require_whole
+from inference.core.settings import MAX_STEPS
+from inference.errors import require, require_whole
 from inference.reuse.policy import Choice, Clock, Flight, Notes, ReusePolicy, Window
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from inference.config.settings import require
+from inference.errors import require
 from inference.reuse.plans import Offsets, Plan, is_nested, resolve
 from inference.reuse.policy import Choice, Clock, Flight, ReusePolicy, Window
 

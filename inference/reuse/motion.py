@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.config.settings import MAX_STEPS, require, require_whole
+from inference.core.settings import MAX_STEPS
+from inference.errors import require, require_whole
 from inference.reuse.drift import FlowCache, drift, movement
 from inference.reuse.policy import Choice, Clock, Flight, Window
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from types import MappingProxyType
 
-from inference.config.settings import require
+from inference.errors import require
 
 Plan = Sequence[int | Sequence[int]]
 """For each stage, a count of runs or the steps that run, counted from the stage's start."""

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from inference.checkpoint.locate import BUILTIN, is_remote
 from inference.config.compose import instantiate
-from inference.config.settings import require
-from inference.errors import InputError
-from inference.resources import bundled
+from inference.core.resources import bundled
+from inference.errors import InputError, require
 from inference.sweep.setting import Case, Entry, Setting
 
 ONE_PROCESS = "inference.parallel.single.OneProcess"
@@ -17,8 +16,8 @@ SAMPLED_BYTES = 2**18
 
 
 def _check_setting(setting: Setting, runs_here: bool) -> None:
+    from inference.engine.pipeline import Pipeline, schedule_for
     from inference.kv.compressor import KVCompressor
-    from inference.pipeline import Pipeline, schedule_for
     from inference.reuse.policy import ReusePolicy
 
     settings = setting.settings
@@ -51,7 +50,7 @@ def check_entries(entries: Sequence[Entry], cases: Sequence[Case], runs_here: bo
         except InputError as error:
             raise InputError(f"With {' '.join(setting.overrides) or 'the defaults'}: {error}") from error
 
-    from inference.request import make_request
+    from inference.engine.request import make_request
 
     for reference in {entry.reference.id: entry.reference for entry in entries}.values():
         for prompt in dict.fromkeys(case.prompt for case in cases):

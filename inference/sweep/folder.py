@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inference.config.settings import require
-from inference.errors import InputError
+from inference.errors import InputError, require
 from inference.sweep.setting import Entry
 
 FORMAT = "magiflow.sweep"

@@ -12,9 +12,8 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from inference.config.compose import compose
-from inference.config.settings import require, require_whole
-from inference.errors import InputError
-from inference.resources import bundled
+from inference.core.resources import bundled
+from inference.errors import InputError, require, require_whole
 from inference.sweep.setting import Entry, Setting, is_under, key_of, without
 
 MAX_SETTINGS = 1_000

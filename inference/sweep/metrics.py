@@ -7,8 +7,8 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from inference.config.settings import Settings, require
-from inference.errors import InputError
+from inference.core.settings import Settings
+from inference.errors import InputError, require
 
 Metric = Callable[[Any, Any, str], float | None]
 """(frames, the reference's frames, the prompt) -> a number, or None where it does not apply."""

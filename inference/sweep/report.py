@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import EngFormatter
 
+from inference.core.version import VERSION
 from inference.evaluation.metrics import PSNR_CAP
 from inference.sweep.folder import CSV, PLOT, REPORT, Folder, write_file
 from inference.sweep.metrics import COSTS, QUALITY
 from inference.sweep.plots import panels_of, pareto_front, plot
 from inference.sweep.results import CASE, load_results, metric_columns, shared_overrides, summarise, to_csv
-from inference.version import VERSION
 
 FAILURES_SHOWN = 200
 

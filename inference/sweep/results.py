@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from inference.config.settings import require
+from inference.errors import require
 from inference.sweep.folder import Folder, Json
 from inference.sweep.metrics import COSTS, LEADING, QUALITY, TRAILING
 from inference.sweep.setting import WITHOUT_EFFECT, key_of, without

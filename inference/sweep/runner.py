@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from inference.config.settings import require
+from inference.errors import require
 from inference.sweep.checks import check_entries, fingerprints
 from inference.sweep.folder import Folder, Json
 from inference.sweep.grid import MAX_VIDEOS, Arguments, Composer, Point, entries_of, expand, settings_of

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from inference.config.settings import Settings
+from inference.core.settings import Settings
 
 NATIVE = "inference.kv.compressor.Native"
 FULL = "inference.kv.compressor.Full"

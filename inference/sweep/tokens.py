@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from inference.model.shape import TIME_FACTOR
+from inference.families.magi.shape import TIME_FACTOR
 
 TILE_PIXELS = 64
 GAP = 3

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from inference.config.settings import require
-from inference.errors import InputError, MagiflowWarning
+from inference.engine.pipeline import Pipeline
+from inference.engine.stage_cache import Stages
+from inference.errors import InputError, MagiflowWarning, require
 from inference.evaluation.metrics import psnr, psnr_by_chunk, ssim
+from inference.families.magi.shape import TIME_FACTOR
 from inference.media.writer import encode_mp4
-from inference.model.shape import TIME_FACTOR
 from inference.nano.checker import following
 from inference.nano.recall import RecallClip
-from inference.pipeline import Pipeline
 from inference.reuse.policy import NoReuse
-from inference.stages import Stages
 from inference.sweep.folder import Folder, Json, write_file
 from inference.sweep.metrics import COSTS, load_metrics
 from inference.sweep.setting import Case, Entry, Setting

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from inference.model.vae import Trunk, VaeShape, ViTVAE
+from inference.families.magi.vae import Trunk, VaeShape, ViTVAE
 from inference.nano.scenes import BACKGROUND, CHUNK_FRAMES, PERIOD_FRAMES, CurtainScene, Frames, MovingScene
 from scripts.nano_training.optimiser import Optimiser
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from inference.model.block import INTERLEAVED_BLOCKS, Block
-from inference.model.dit import FREQUENCIES, MagiDiT, sinusoid
-from inference.model.shape import NULL_CAPTION_ROWS, DitShape
-from inference.ops.rotary import rotary_table
+from inference.families.magi.block import INTERLEAVED_BLOCKS, Block
+from inference.families.magi.dit import FREQUENCIES, MagiDiT, sinusoid
+from inference.families.magi.rotary import rotary_table
+from inference.families.magi.shape import NULL_CAPTION_ROWS, DitShape
 from scripts.nano_training.examples import CHUNK_LATENTS, Example, Examples
 from scripts.nano_training.optimiser import Optimiser
 from scripts.nano_training.text import WIDTH

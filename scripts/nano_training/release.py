@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
-from inference.checkpoint.dit import release_tensors
-from inference.checkpoint.vae import WEIGHTS
+from inference.checkpoint.reader import release_tensors
 from inference.config.compose import compose
-from inference.config.settings import DISTILLED_WEIGHTS
-from inference.model.dit import MagiDiT
-from inference.model.shape import LATENT_CHANNELS, TIME_FACTOR
-from inference.model.vae import ViTVAE
+from inference.core.settings import DISTILLED_WEIGHTS
+from inference.families.magi.dit import MagiDiT
+from inference.families.magi.shape import LATENT_CHANNELS, TIME_FACTOR
+from inference.families.magi.vae import ViTVAE
+from inference.families.magi.vae_files import WEIGHTS
 
 
 def write_vae(vae: ViTVAE, folder: Path) -> None:

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from inference import InputError
-from inference.checkpoint.layout import expected_tensors
 from inference.config.compose import compose, quoted
+from inference.families.magi.layout import expected_tensors
 from inference.quant.formats import format_for
 
 

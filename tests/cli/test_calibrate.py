@@ -2,8 +2,8 @@ import pytest
 
 import inference
 from inference.cli.main import main
-from inference.evaluation.calibration import cheapest_plan
 from inference.evaluation.metrics import psnr
+from inference.evaluation.plan_search import cheapest_plan
 
 PROMPT = "a red circle moves right"
 SMALL = ["num_inference_steps=12", "num_frames=16", "device=cpu"]

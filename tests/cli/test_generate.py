@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from inference.cli.main import main
+from inference.engine.generation import Generation
 from inference.evaluation.metrics import psnr
-from inference.generation import Generation
 from inference.media.video import iter_video
 from inference.media.writer import write_video
 from inference.nano.scenes import MovingScene

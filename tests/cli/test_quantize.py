@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import inference
 from inference.checkpoint.files import TensorFiles
-from inference.checkpoint.layout import expected_tensors
 from inference.cli.main import main
 from inference.config.compose import compose, quoted
 from inference.errors import InputError
+from inference.families.magi.layout import expected_tensors
 from inference.quant import stored
 from inference.quant.fp8 import Fp8Format
 

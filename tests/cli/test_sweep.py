@@ -14,8 +14,8 @@ from bs4 import BeautifulSoup
 from hydra._internal.core_plugins import basic_sweeper
 from hydra.core.plugins import Plugins
 
-from inference import loading
 from inference.cli.main import main
+from inference.engine import loading
 from inference.evaluation.metrics import psnr, ssim
 from inference.nano.checker import following
 from inference.nano.recall import RECALL_OVERRIDES, RecallClip

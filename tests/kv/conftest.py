@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from inference.attention.dense import sdpa_attention
 from inference.config.compose import compose
+from inference.core.run import Heads, Route, Run
+from inference.engine.pipeline import Pipeline
+from inference.families.magi.dit import MagiDiT
 from inference.kv.cache import KVCache
 from inference.kv.gated_delta import Parameters, write_parameters
-from inference.model.dit import MagiDiT
-from inference.model.run import Heads, Route, Run
-from inference.ops.attention import sdpa_attention
-from inference.pipeline import Pipeline
 
 TINY = (
     "model.shape.num_layers=2",

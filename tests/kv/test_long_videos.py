@@ -7,7 +7,7 @@ import torch
 
 from inference import InputError
 from inference.cli.main import main
-from inference.generation import Generation
+from inference.engine.generation import Generation
 from inference.kv.compressor import Full, Native
 from inference.kv.gated_delta import GatedDelta
 from inference.kv.importance import Importance

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from inference.core.run import KV
 from inference.evaluation.metrics import psnr
 from inference.kv.compressor import Full, Native
 from inference.kv.eviction import gather
 from inference.kv.importance import Importance
 from inference.kv.packing import Packed, hadamard
-from inference.ops.attention import KV
 
 
 @pytest.fixture(scope="module")

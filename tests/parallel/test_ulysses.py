@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from inference.model.run import Heads
-from inference.ops.attention import KV, sdpa_attention
+from inference.attention.dense import sdpa_attention
+from inference.core.run import KV, Heads
 from inference.parallel.shares import head_shares, split
 from inference.parallel.ulysses import ExchangingCache, Whole
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from inference.config.compose import compose, instantiate
-from inference.model.vae import VaeShape
+from inference.families.magi.vae import VaeShape
 from inference.planning.job import Job
 
 

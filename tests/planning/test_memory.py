@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import T5Config, T5EncoderModel
 
-from inference.checkpoint.layout import expected_tensors, linears
-from inference.model.dit import MagiDiT
-from inference.model.tiling import TiledVAE
-from inference.model.vae import VaeShape, ViTVAE
-from inference.pipeline import Pipeline
+from inference.engine.pipeline import Pipeline
+from inference.families.magi.dit import MagiDiT
+from inference.families.magi.layout import expected_tensors, linears
+from inference.families.magi.tiling import TiledVAE
+from inference.families.magi.vae import VaeShape, ViTVAE
 from inference.planning.activations import decoding_bytes
 from inference.planning.memory import estimate_memory, usable
 from inference.planning.weights import T5_XXL_PARAMETERS, dit_bytes, text_encoder_bytes, vae_half_bytes

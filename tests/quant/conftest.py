@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from inference.checkpoint.layout import LinearSpec
-from inference.quant.calibration import Observer
+from inference.core.layout import LinearSpec
+from inference.engine.observing import Observer
 
 
 class Problem:

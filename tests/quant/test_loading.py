@@ -5,14 +5,14 @@ import shutil
 import pytest
 import torch
 
-from inference.checkpoint.layout import expected_tensors
 from inference.config.compose import compose, quoted
+from inference.core.resources import bundled
+from inference.engine import observing as calibration
+from inference.engine.loading import open_dit
 from inference.errors import InputError
-from inference.loading import open_dit
-from inference.quant import calibration
+from inference.families.magi.layout import expected_tensors
 from inference.quant.formats import format_for
 from inference.quant.options import calibration_settings
-from inference.resources import bundled
 
 CPU = torch.device("cpu")
 QUICK = ("quant.prompts=[a red circle moves right]", "quant.steps=4")

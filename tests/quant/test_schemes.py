@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from inference.checkpoint.layout import fused_linears
 from inference.config.compose import compose
+from inference.families.magi.layout import fused_linears
 from inference.quant import blocks
 from inference.quant.feedback import ErrorFeedback
 from inference.quant.fp8 import Fp8Format

@@ -1,0 +1,104 @@
+"""Attention of one run's queries over blocks of keys and values. No mask: what is passed is visible."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from inference.core.run import KV
+
+AMPERE, HOPPER = 8, 9
+CUDNN_FIRST = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
+BLOCKED_FROM_TOKENS = 256
+LOGITS_PER_BLOCK = 1 << 22
+
+
+def join(blocks: Sequence[KV], heads: int) -> KV:
+    """One block with all the tokens, its bias spread over `heads` query heads."""
+    keys, values = blocks[0].keys, blocks[0].values
+    if len(blocks) > 1:
+        keys = torch.cat([block.keys for block in blocks], dim=1)
+        values = torch.cat([block.values for block in blocks], dim=1)
+    return KV(keys, values, _joined_bias(blocks, heads))
+
+
+def _joined_bias(blocks: Sequence[KV], heads: int) -> Tensor | None:
+    rows = [block.bias.shape[1] for block in blocks if block.bias is not None]
+    if not rows:
+        return None
+    parts = [
+        keys.new_zeros(heads, max(rows), keys.shape[1])
+        if bias is None
+        else bias.to(keys.dtype).repeat_interleave(heads // len(bias), dim=0).expand(-1, max(rows), -1)
+        for keys, _, bias in blocks
+    ]
+    return torch.cat(parts, dim=2)
+
+
+def cuda_attention(queries: Tensor, block: KV, generation: int) -> Tensor:
+    """SDPA, steered to a fused kernel on a GPU of that major compute capability."""
+    keys, values, bias = block
+    fast = (
+        generation >= AMPERE and queries.dtype != torch.float32 and torch.backends.cuda.is_flash_attention_available()
+    )
+    if bias is not None or not fast:
+        # That leaves the memory-efficient kernel, which takes no grouped heads.
+        group = len(queries) // len(keys)
+        keys, values = keys.repeat_interleave(group, dim=0), values.repeat_interleave(group, dim=0)
+    with sdpa_kernel(list(CUDNN_FIRST), set_priority=True) if generation >= HOPPER else nullcontext():
+        return _sdpa(queries, KV(keys, values, bias))
+
+
+def _sdpa(queries: Tensor, block: KV) -> Tensor:
+    keys, values, bias = block
+    mask, grouped = None if bias is None else bias[None], len(keys) != len(queries)
+    return F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, enable_gqa=grouped)[0]
+
+
+def sdpa_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
+    """PyTorch's fused attention. It needs the visible keys in one tensor, so it joins the blocks.
+
+    Attending to each block apart and merging by log-sum-exp would move more bytes than the join: with grouped
+    heads a block's result is wider than its keys and values together.
+    """
+    block = join(blocks, len(queries))
+    if queries.is_cuda:
+        return cuda_attention(queries, block, torch.cuda.get_device_capability(queries.device)[0])
+    return _sdpa(queries, block)
+
+
+def blocked_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
+    """Plain matrix products over slabs of queries, reading each block where it lies.
+
+    On a CPU these reach the bf16 units, which the fused kernel does not always do.
+    """
+    heads, tokens, size = queries.shape
+    group = heads // len(blocks[0].keys)
+    lengths = [block.keys.shape[1] for block in blocks]
+    slab = max(256, LOGITS_PER_BLOCK // sum(lengths))
+    slab = -(-tokens // -(-tokens // slab))  # equal slabs, so that few kernel shapes are needed
+    bias = _joined_bias(blocks, heads)
+    out = queries.new_empty(tokens, heads, size).transpose(0, 1)  # as the fused kernels lay it out
+    logits = queries.new_empty(slab, sum(lengths))
+    for head in range(heads):
+        for start in range(0, tokens, slab):
+            rows = slice(start, start + slab)
+            q, result = queries[head, rows], out[head, rows]
+            scores = logits[: len(q)]
+            for part, block in zip(scores.split(lengths, dim=1), blocks, strict=True):
+                part.addmm_(q, block.keys[head // group].mT, beta=0, alpha=size**-0.5)
+            if bias is not None:
+                scores += bias[head].expand(tokens, -1)[rows]
+            weights = scores.softmax(dim=1).split(lengths, dim=1)
+            for index, (part, block) in enumerate(zip(weights, blocks, strict=True)):
+                result.addmm_(part, block.values[head // group], beta=min(index, 1))
+    return out
+
+
+def auto_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
+    """`blocked_attention` for large bf16 runs on a CPU, else `sdpa_attention`."""
+    blocked = queries.is_cpu and queries.dtype == torch.bfloat16 and queries.shape[1] >= BLOCKED_FROM_TOKENS
+    return (blocked_attention if blocked else sdpa_attention)(queries, blocks)

@@ -1,0 +1,51 @@
+"""`denoiser=torch`: from settings to a DiT that is ready to run, or to a quantised checkpoint."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from inference.checkpoint.files import TensorFiles
+from inference.checkpoint.locate import dit_folder
+from inference.checkpoint.reader import DitReader, Packer
+from inference.core.layout import LinearSpec
+from inference.core.settings import Settings
+from inference.engine.observing import calibrate
+from inference.engine.preparing import prepare, weights_device
+from inference.errors import require
+from inference.families.magi.dit import MagiDiT
+from inference.quant.formats import format_for
+from inference.quant.scheme import Scheme
+from inference.quant.stored import stored_format, write_checkpoint
+
+
+def open_dit(settings: Settings) -> DitReader:
+    model = settings.model
+    files = TensorFiles(dit_folder(model.weights, model.weights_folder))
+    return DitReader(files, model.shape, getattr(torch, model.dtype), stored_format(files, settings))
+
+
+def _packer(reader: DitReader, scheme: Scheme, settings: Settings, device: torch.device) -> Packer:
+    statistics = calibrate(reader, settings, device)
+
+    def pack(fused: list[LinearSpec]) -> list[dict[str, Tensor]]:
+        return scheme.quantise(fused, reader.weight(fused, device), statistics[fused[0].module].to(device))
+
+    return pack
+
+
+def torch_denoiser(settings: Settings, device: torch.device) -> MagiDiT:
+    """Unquantised weights are quantised as they load, if `quant` asks for it."""
+    scheme = format_for(settings)
+    reader = open_dit(settings)
+    pack = _packer(reader, scheme, settings, device) if scheme and not reader.stored else None
+    return prepare(reader.load(weights_device(settings, device), scheme, pack), settings, device)
+
+
+def save_quantised(settings: Settings, device: torch.device, output: Path) -> int:
+    """Write what `torch_denoiser` would hold into the folder `output`. Returns its bytes."""
+    scheme = format_for(settings)
+    assert scheme is not None
+    reader = open_dit(settings)
+    require(not reader.stored, f"{reader.files.folder} is quantised already. Set model.weights to unquantised weights.")
+    return write_checkpoint(output, reader, scheme, _packer(reader, scheme, settings, device), settings)

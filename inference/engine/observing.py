@@ -1,0 +1,164 @@
+"""Measure what each large linear is fed, by running small clips through the unquantised model a layer at a time."""
+
+import hashlib
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from inference.checkpoint.locate import special_tokens_file
+from inference.checkpoint.reader import DitReader
+from inference.config.compose import instantiate
+from inference.core.noise import Noise
+from inference.core.settings import Settings
+from inference.engine.loop import Sampler
+from inference.errors import InputError, require
+from inference.families.magi.captions import Captions, SpecialTokens
+from inference.families.magi.cleaning import clean_prompt
+from inference.families.magi.dit import MagiDiT
+from inference.families.magi.layout import fused_linears
+from inference.families.magi.schedule import Schedule
+from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR
+from inference.kv.cache import KVCache
+from inference.kv.compressor import Native
+from inference.quant.options import CALIBRATION_CHUNKS, calibration_prompts, calibration_settings
+from inference.quant.scheme import InputStatistics
+from inference.reuse.policy import NoReuse
+
+Statistics = dict[str, InputStatistics]
+"""By the module's name in `MagiDiT`."""
+
+CACHE_FOLDER = "calibration-v1"
+FIRST_SEED = 1 << 40
+"""Far from the seeds that people use, so that no result is measured on calibration's own noise."""
+MOMENT_BLOCK = 256
+RESIDENT_BYTES = 1 << 25
+"""A checkpoint no larger than this is simply loaded whole."""
+
+
+class Observer:
+    """A forward pre-hook that keeps running totals, so its memory does not grow with the prompts."""
+
+    def __init__(self, channels: int, device: torch.device) -> None:
+        size = max(size for size in range(1, MOMENT_BLOCK + 1) if channels % size == 0)
+        self.peak = torch.zeros(channels, device=device)
+        self.products = torch.zeros(channels // size, size, size, device=device)
+        self.tokens = 0
+
+    def __call__(self, module: nn.Module, arguments: tuple[Tensor]) -> None:
+        rows = arguments[0].flatten(0, -2).float()
+        self.peak = torch.maximum(self.peak, rows.abs().amax(0))
+        blocks = rows.unflatten(1, (len(self.products), -1)).transpose(0, 1)
+        self.products.baddbmm_(blocks.mT, blocks)
+        self.tokens += len(rows)
+
+    def statistics(self) -> InputStatistics:
+        return InputStatistics(self.peak.cpu(), self.products.div_(self.tokens).cpu())
+
+
+def _drop(layer: nn.Module, *_: object) -> None:
+    layer.load_state_dict({name: tensor.to("meta") for name, tensor in layer.state_dict().items()}, assign=True)
+
+
+def streamed_dit(reader: DitReader, device: torch.device) -> MagiDiT:
+    """Reads each layer from the files when its turn comes, and drops it after."""
+    dit = reader.empty()
+    reader.fill_ends(dit, device)
+
+    def fetch(index: int, *_: object) -> None:
+        reader.fill_layer(dit, index, device)
+
+    for index, layer in enumerate(dit.layers):
+        layer.register_forward_pre_hook(partial(fetch, index))
+        layer.register_forward_hook(_drop)
+    return dit
+
+
+def _samplers(dit: MagiDiT, settings: Settings, prompts: Sequence[Tensor], device: torch.device) -> list[Sampler]:
+    model, special = settings.model, None
+    if model.flags and model.special_tokens:
+        path = special_tokens_file(model.special_tokens, settings.cache_dir)
+        special = SpecialTokens.read(path, model.shape.caption_channels)
+    schedule = Schedule(model.sampler, settings.num_inference_steps, CALIBRATION_CHUNKS)
+    side, null = settings.height // SPACE_FACTOR, dit.null_caption()
+    return [
+        Sampler(
+            dit,
+            model.shape,
+            schedule,
+            NoReuse(),
+            KVCache(Native(), settings),
+            Captions([(0, rows)], null, special, model.flags, CALIBRATION_CHUNKS, model.shape.caption_max_length),
+            Noise(FIRST_SEED + index, (LATENT_CHANNELS, model.sampler.chunk_width, side, side), device),
+        )
+        for index, rows in enumerate(prompts or [null])
+    ]
+
+
+def observe(dit: MagiDiT, settings: Settings, prompts: Sequence[Tensor], device: torch.device) -> Statistics:
+    """One exact clip for each prompt's rows, or one on the null caption if there are none."""
+    observers = {first.module: Observer(first.inputs, device) for first, *_ in fused_linears(dit.shape)}
+    for module, observer in observers.items():
+        dit.get_submodule(module).register_forward_pre_hook(observer)
+    samplers = _samplers(dit, settings, prompts, device)
+    steps = sum(sampler.schedule.total_steps for sampler in samplers)
+    with tqdm(total=steps, desc="calibrating", unit="step", disable=not settings.progress) as bar:
+        while samplers:
+            sampler = samplers.pop(0)  # so that a finished clip's K/V are freed
+            while not sampler.done:
+                sampler.advance()
+                bar.update()
+    return {module: observer.statistics() for module, observer in observers.items()}
+
+
+def _measure(reader: DitReader, settings: Settings, prompts: Sequence[str], device: torch.device) -> Statistics:
+    model = settings.model
+    rows = instantiate(model.text_encoder).encode(prompts, model.shape.caption_max_length) if prompts else []
+    small = sum(file.stat().st_size for file in reader.files.paths) <= RESIDENT_BYTES
+    dit = reader.load(device) if small else streamed_dit(reader, device)
+    dit.attention = instantiate(settings.attention)
+    statistics = observe(dit, settings, rows, device)
+    for module, inputs in statistics.items():
+        require(
+            inputs.mean_square.isfinite().all(),
+            f"The weights in {reader.files.folder} give NaN or infinity before {module}. Download them again.",
+        )
+    return statistics
+
+
+def _cache_file(reader: DitReader, settings: Settings, prompts: Sequence[str], device: torch.device) -> Path:
+    files = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in reader.files.paths]
+    key = files, asdict(settings.model), settings.height, settings.num_inference_steps, list(prompts), device.type
+    name = hashlib.sha256(repr(key).encode()).hexdigest()
+    return Path(settings.cache_dir).expanduser() / CACHE_FOLDER / f"{name}.safetensors"
+
+
+def calibrate(reader: DitReader, settings: Settings, device: torch.device) -> Statistics:
+    """Measured once for some weights and `quant` settings, and kept under `cache_dir` for all the schemes."""
+    prompts = [clean_prompt(prompt, settings.model.vocabulary) for prompt in calibration_prompts(settings)]
+    settings = calibration_settings(settings)
+    path = _cache_file(reader, settings, prompts, device)
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch = tempfile.TemporaryDirectory(dir=path.parent)
+        except OSError as error:
+            raise InputError(f"Cannot write to {path.parent}: {error.strerror}. Set another cache_dir.") from error
+        with scratch:
+            measured = _measure(reader, settings, prompts, device)
+            named = {f"{module}.{key}": t for module, inputs in measured.items() for key, t in inputs._asdict().items()}
+            save_file(named, Path(scratch.name, "new"))
+            Path(scratch.name, "new").replace(path)
+    try:
+        named = load_file(path)
+    except SafetensorError as error:
+        raise InputError(f"The cached calibration {path} is damaged. Delete it.") from error
+    modules = (first.module for first, *_ in fused_linears(reader.shape))
+    return {module: InputStatistics(named[f"{module}.peak"], named[f"{module}.moments"]) for module in modules}

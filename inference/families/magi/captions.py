@@ -1,0 +1,88 @@
+"""Each chunk's caption: the prompt's rows behind the special tokens that the flags ask for."""
+
+import zipfile
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference.core.run import Caption
+from inference.errors import InputError, require
+
+FLAG_ROWS = MappingProxyType(
+    {
+        "PAD_TWO_D_ANIME": 16,
+        "PAD_THREE_D_MODEL": 15,
+        "PAD_HQ": 1,
+        "PAD_BORDERNESS": 4,
+        "PAD_DYNAMIC": 3,
+        "PAD_STATIC": 2,
+    }
+)
+FIRST_DURATION_ROW = 7
+LONGEST_DURATION = 7
+NEGATIVE_ROWS = 4
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    others: Tensor
+    negative: Tensor
+
+    @classmethod
+    def read(cls, path: Path, channels: int) -> "SpecialTokens":
+        try:
+            with np.load(path) as file:
+                caption, logo, others = (
+                    torch.from_numpy(file[name].astype(np.float16)).float()
+                    for name in ("caption_token", "logo_token", "other_tokens")
+                )
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} is truncated or is no special_tokens.npz. Download it again.") from error
+        require(
+            others.shape[1] == channels,
+            f"{path} has rows of {others.shape[1]} values, and this model's have {channels}. Use its own file.",
+        )
+        return cls(others, torch.cat([caption, logo, others[[0, 4]]]))
+
+
+class Captions:
+    """The captions of one video. Chunks whose rows are the same share one, and so its K/V."""
+
+    def __init__(
+        self,
+        prompts: Sequence[tuple[int, Tensor]],
+        null: Tensor,
+        special: SpecialTokens | None,
+        flags: Collection[str],
+        chunks: int,
+        max_rows: int,
+    ) -> None:
+        """`prompts` has each prompt's first chunk and its T5 rows, in order."""
+        self.prompts, self.special, self.flags, self.chunks, self.max_rows = (
+            prompts,
+            special,
+            flags,
+            chunks,
+            max_rows,
+        )
+        if special is not None and "NEG_PROMPT" in flags:
+            null = torch.cat([special.negative.to(null.device), null[:-NEGATIVE_ROWS]])
+        self.null = Caption(null)
+        self._latest: dict[tuple[int, tuple[int, ...]], Caption] = {}
+
+    def for_chunk(self, chunk: int) -> Caption:
+        which = max(0, bisect_right(self.prompts, chunk, key=lambda prompt: prompt[0]) - 1)
+        duration = FIRST_DURATION_ROW + min(self.chunks - 1 - chunk, LONGEST_DURATION)
+        rows = tuple(row for flag, row in {"PAD_DURATION": duration, **FLAG_ROWS}.items() if flag in self.flags)
+        if (which, rows) not in self._latest:
+            text = self.prompts[which][1].float().cpu()
+            if self.special is not None:
+                text = torch.cat([self.special.others[list(rows)], text])
+            self._latest = {(which, rows): Caption(text[: self.max_rows].to(self.null.rows.device, non_blocking=True))}
+        return self._latest[which, rows]

@@ -1,0 +1,151 @@
+"""MAGI-1's diffusion transformer: a step's runs go in, their velocities come out."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from inference.attention.dense import auto_attention
+from inference.core.run import Attention, Cache, Run
+from inference.families.magi.block import Batch, Block, Norm
+from inference.families.magi.rotary import rotary_table
+from inference.families.magi.shape import LATENT_CHANNELS, NULL_CAPTION_ROWS, DitShape
+
+FREQUENCIES = 128
+BATCH_VALUES = 1 << 20
+"""Runs share matrix products while their activations have no more values than this."""
+
+
+def sinusoid(times: Tensor) -> Tensor:
+    frequencies = torch.exp(-math.log(10000) * torch.arange(FREQUENCIES, device=times.device) / FREQUENCIES)
+    angles = times[:, None] * frequencies * 1000
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+class Ends(nn.Module):
+    """Everything before the first layer and after the last, all of it in fp32."""
+
+    def __init__(self, shape: DitShape, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shape, self.dtype = shape, dtype
+        width, condition, patch = shape.hidden_size, shape.condition_width, shape.patch_size
+        self.patch = nn.Conv3d(shape.channels, width, (1, patch, patch), (1, patch, patch), bias=False)
+        self.time = nn.Sequential(nn.Linear(2 * FREQUENCIES, condition), nn.SiLU(), nn.Linear(condition, condition))
+        self.null_rows = nn.Parameter(torch.zeros(shape.caption_max_length, shape.caption_channels))
+        self.caption = nn.Linear(shape.caption_channels, width)
+        self.flag = nn.Linear(shape.caption_channels, condition)
+        self.bands = nn.Parameter(torch.zeros(shape.kv_channels // 8))
+        self.final_norm = Norm(width, shape)
+        self.final = nn.Linear(width, patch * patch * shape.channels, bias=False)
+
+    def grid(self, latent: Tensor) -> tuple[int, int, int]:
+        frames, rows, columns = latent.shape[-3:]
+        return frames, rows // self.shape.patch_size, columns // self.shape.patch_size
+
+    def to_patches(self, latent: Tensor) -> Tensor:
+        """[channels, frames, rows, columns] to [tokens, patch row x patch column x channel]."""
+        (frames, rows, columns), side = self.grid(latent), self.shape.patch_size
+        return latent.reshape(-1, frames * rows, side, columns, side).permute(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)
+
+    def from_patches(self, patches: Tensor, like: Tensor) -> Tensor:
+        (frames, rows, columns), side = self.grid(like), self.shape.patch_size
+        return patches.reshape(frames * rows, columns, side, side, -1).permute(4, 0, 2, 1, 3).reshape(like.shape)
+
+    def embed_patches(self, patches: Tensor) -> Tensor:
+        patches = patches * self.shape.x_rescale_factor
+        if self.shape.half_channel_vae:
+            channels = patches.unflatten(-1, (-1, LATENT_CHANNELS))
+            patches = torch.cat([channels, channels], dim=-1).flatten(-2)
+        return F.linear(patches, self.patch.weight.movedim(1, -1).flatten(1))
+
+    def embed_time(self, waves: Tensor) -> Tensor:
+        return self.time(waves.to(self.dtype).float())
+
+    def embed_caption(self, rows: Tensor) -> Tensor:
+        return F.silu(self.caption(rows)).to(self.dtype)
+
+    def conditions(self, runs: Sequence[Run]) -> Tensor:
+        """[runs, condition width]. The sinusoid is made on the host, so every device gets the same one."""
+        times = [run.time for run in runs] + [run.delta for run in runs if run.delta is not None]
+        waves = sinusoid(torch.tensor(times, dtype=torch.float32)).to(self.bands.device, non_blocking=True)
+        on, off = self.flag(self.null_rows[-2:])
+        flags = torch.stack([on if run.text_flag else off for run in runs])
+        return self.embed_time(waves).unflatten(0, (-1, len(runs))).sum(0) + flags
+
+    def rotary(self, run: Run) -> Tensor:
+        if run.positions.table is None:
+            run.positions.table = rotary_table(self.bands, run.positions.first_frame, self.grid(run.latent))
+        return run.positions.table
+
+    def output(self, x: Tensor) -> Tensor:
+        """The last layer's tokens to patches of velocity."""
+        values = self.final(self.final_norm(x)).unflatten(-1, (-1, self.shape.channels))
+        return values[..., :LATENT_CHANNELS].flatten(-2) / self.shape.x_rescale_factor
+
+
+def _chosen(tokens: Tensor, run: Run) -> Tensor:
+    return tokens if run.tokens is None else tokens[run.tokens]
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
+
+
+class MagiDiT(nn.Module):
+    """Goes layer by layer, and run by run inside a layer, so K/V in flight live for one layer only."""
+
+    def __init__(
+        self, shape: DitShape, dtype: torch.dtype = torch.float32, attention: Attention = auto_attention
+    ) -> None:
+        super().__init__()
+        self.shape, self.attention, self.batch_values = shape, attention, BATCH_VALUES
+        self.ends = Ends(shape, dtype)
+        self.layers = nn.ModuleList(Block(shape, layer) for layer in range(shape.num_layers))
+
+    def embed(self, latent: Tensor) -> Tensor:
+        return self.ends.embed_patches(self.ends.to_patches(latent))
+
+    def null_caption(self) -> Tensor:
+        return self.ends.null_rows[:NULL_CAPTION_ROWS]
+
+    def batches(self, runs: Sequence[Run]) -> list[Batch]:
+        """The runs as they enter the first layer, in order."""
+        patches = [_chosen(self.ends.to_patches(run.latent), run) for run in runs]
+        groups: list[list[int]] = []
+        for index, (run, tokens) in enumerate(zip(runs, patches, strict=True)):
+            if run.caption.embedded is None:
+                run.caption.embedded = self.ends.embed_caption(run.caption.rows)
+            fits = bool(groups) and (len(groups[-1]) + 1) * len(tokens) * self.shape.hidden_size <= self.batch_values
+            if fits and len(patches[index - 1]) == len(tokens):
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        conditions = self.ends.conditions(runs)
+        return [
+            Batch(
+                runs=[runs[index] for index in group],
+                x=self.ends.embed_patches(torch.stack([patches[index] for index in group])).to(self.ends.dtype),
+                condition=conditions[group[0] : group[-1] + 1],
+                rotary=_stacked([_chosen(self.ends.rotary(runs[index]), runs[index]) for index in group]),
+            )
+            for group in groups
+        ]
+
+    def velocities(self, runs: Sequence[Run], batches: Sequence[Batch]) -> list[Tensor | None]:
+        """What `forward` returns, from batches that have left the last layer."""
+        found: dict[Run, Tensor] = {}
+        for batch in filter(lambda batch: batch.runs, batches):
+            for run, patches in zip(batch.runs, self.ends.output(batch.x), strict=True):
+                if run.tokens is not None:
+                    whole = patches.new_zeros(math.prod(self.ends.grid(run.latent)), patches.shape[1])
+                    patches = whole.index_copy(0, run.tokens, patches)
+                found[run] = self.ends.from_patches(patches, run.latent)
+        return [found.get(run) for run in runs]
+
+    def forward(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
+        batches = self.batches(runs)
+        for layer in self.layers:
+            layer(batches, cache, self.attention)
+        return self.velocities(runs, batches)

@@ -1,0 +1,101 @@
+"""Which chunks are in flight at each step, at what time, and how far back each one sees."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from inference.core.settings import SamplerSettings
+
+UNEVEN_STEPS = 12
+PREFIX_REACH = 8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Chunks are numbered from the start of the prefix. `step` is global; `own` counts from a chunk's entry."""
+
+    sampler: SamplerSettings
+    steps: int
+    chunks: int
+    prefix_chunks: int = 0
+    sees_all: bool = False
+    """Whether the reach list gives way to all the history that is kept."""
+    alone_run: bool = True
+
+    @property
+    def guided(self) -> bool:
+        return self.sampler.cfg_number == 3
+
+    @property
+    def stage_steps(self) -> int:
+        return self.steps // self.sampler.window_size
+
+    @property
+    def total_steps(self) -> int:
+        return self.entry(self.chunks - 1) + self.steps
+
+    @property
+    def _reaches(self) -> list[int]:
+        return [] if self.sees_all else self.sampler.noise2clean_kvrange
+
+    @property
+    def _strides(self) -> tuple[int, int, int]:
+        return (1, 1, 2) if self.sampler.shortcut_mode == "16,16,8" else (2, 1, 1)
+
+    @cached_property
+    def times(self) -> tuple[float, ...]:
+        """t at each own step, and 1 after the last; fp32 values."""
+        strides = self._strides * 4 if self.steps == UNEVEN_STEPS else (1,) * self.steps
+        u = np.array([0, *accumulate(strides)], dtype=np.float32) / np.float32(sum(strides))
+        return tuple((u * u / (3 - 2 * u * u)).tolist())
+
+    def delta(self, step: int) -> float | None:
+        """The step size that distilled weights are told. Clean runs are told step 0's."""
+        if self.guided:
+            return None
+        return 8 / self._strides[step % self.stage_steps % 3] if self.steps == UNEVEN_STEPS else self.steps / 2
+
+    def entry(self, chunk: int) -> int:
+        return (chunk - self.prefix_chunks) * self.stage_steps
+
+    def in_flight(self, step: int) -> range:
+        youngest = self.prefix_chunks + step // self.stage_steps
+        return range(max(self.prefix_chunks, youngest - self.sampler.window_size + 1), min(self.chunks, youngest + 1))
+
+    def just_finished(self, step: int) -> int | None:
+        """The generated chunk whose last step was the one before."""
+        stages, offset = divmod(step - self.steps, self.stage_steps)
+        return self.prefix_chunks + stages if stages >= 0 and offset == 0 else None
+
+    def oldest_seen(self, chunk: int, own: int) -> int:
+        reaches = self._reaches
+        return max(0, chunk + 1 - reaches[own // (self.steps // len(reaches))]) if reaches else 0
+
+    def oldest_seen_clean(self, chunk: int) -> int:
+        reach, reaches = self.sampler.clean_chunk_kvrange, self._reaches
+        if not reaches and chunk >= self.prefix_chunks:
+            return 0
+        if reach == -1:
+            reach = reaches[-1] if reaches else PREFIX_REACH
+        return max(0, chunk + 1 - reach)
+
+    def oldest_needed(self, step: int) -> int:
+        """The oldest chunk read by any run from `step` on, bar the clean run of a chunk already finished."""
+        flying = self.in_flight(step)
+        needed = [flying.start]
+        for chunk in range(flying.start, min(flying.stop + 1, self.chunks)):
+            first = max(0, step - self.entry(chunk))
+            span = self.steps // (len(self._reaches) or 1)
+            needed += [self.oldest_seen(chunk, own) for own in range(first // span * span, self.steps, span)]
+            if chunk < self.chunks - 1:
+                needed.append(self.oldest_seen_clean(chunk))
+        return min(needed)
+
+    def prefix_runs(self) -> range:
+        """The prefix chunks whose K/V anything reads, at first or at second hand."""
+        first = self.oldest_needed(0)
+        while first < self.prefix_chunks and self.oldest_seen_clean(first) < first:
+            first = self.oldest_seen_clean(first)
+        return range(first, self.prefix_chunks)

@@ -1,0 +1,117 @@
+"""The text stage: T5, loaded only while a prompt that is not in the cache needs it."""
+
+import gc
+import hashlib
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from inference.checkpoint.files import TensorFiles, read_json
+from inference.checkpoint.locate import is_remote, t5_folder
+from inference.core.settings import DTYPES
+from inference.errors import MagiflowWarning, require, require_choice
+
+REMEMBERED_PROMPTS = 256
+
+
+def _check_files(folder: Path) -> None:
+    read_json(folder / "config.json")
+    require((folder / "spiece.model").is_file(), f"{folder / 'spiece.model'} is missing. Download it again.")
+    index = folder / "pytorch_model.bin.index.json"
+    if any(folder.glob("model*.safetensors")) or not index.exists():
+        TensorFiles(folder)
+        return
+    for shard in set(read_json(index)["weight_map"].values()):
+        require(
+            zipfile.is_zipfile(folder / shard),
+            f"{folder / shard} is missing or truncated. Download it again.",
+        )
+
+
+class T5Encoder:
+    def __init__(
+        self,
+        path: str,
+        device: str = "cpu",
+        dtype: str = "float32",
+        keep_loaded: bool = False,
+        cache_dir: str | None = None,
+    ) -> None:
+        require_choice("model.text_encoder.dtype", dtype, DTYPES)
+        require(
+            device == "cpu" or (device.startswith("cuda") and torch.cuda.is_available()),
+            f"model.text_encoder.device={device} is not available. Use cpu.",
+        )
+        self.path, self.device, self.dtype = path, device, dtype
+        self.keep_loaded, self.cache_dir = keep_loaded, cache_dir
+        self._model: Any = None
+        self._remembered: dict[tuple[int, ...], Tensor] = {}
+        if not is_remote(path):
+            _check_files(self.folder)
+
+    @cached_property
+    def folder(self) -> Path:
+        return t5_folder(self.path)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import T5Tokenizer
+
+        return T5Tokenizer.from_pretrained(self.folder)
+
+    def _tokens(self, prompt: str, limit: int) -> tuple[int, ...]:
+        *words, end = self.tokenizer(prompt, verbose=False).input_ids
+        if len(words) >= limit:
+            message = f"The prompt has {len(words) + 1} tokens, and only the first {limit} are read. Shorten it."
+            warnings.warn(message, MagiflowWarning, stacklevel=2)
+        return (*words[: limit - 1], end)
+
+    @torch.no_grad()
+    def _run(self, tokens: tuple[int, ...]) -> Tensor:
+        if self._model is None:
+            from transformers import T5EncoderModel
+            from transformers.utils import logging
+
+            _check_files(self.folder)
+            shows_progress = logging.is_progress_bar_enabled()
+            logging.disable_progress_bar()
+            self._model = T5EncoderModel.from_pretrained(self.folder, dtype=self.dtype, device_map=self.device)
+            if shows_progress:
+                logging.enable_progress_bar()
+        return self._model(torch.tensor([tokens], device=self.device)).last_hidden_state[0].float().cpu()
+
+    def _from_disk(self, tokens: tuple[int, ...]) -> Tensor:
+        if self.cache_dir is None:
+            return self._run(tokens)
+        files = sorted((str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in self.folder.iterdir())
+        name = hashlib.sha256(repr((files, self.dtype, tokens)).encode()).hexdigest()
+        path = Path(self.cache_dir).expanduser() / "prompts-v1" / f"{name}.safetensors"
+        if path.exists():
+            return load_file(path)["rows"]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            rows = self._run(tokens)
+            save_file({"rows": rows}, Path(scratch, name))
+            Path(scratch, name).replace(path)
+        return rows
+
+    def encode(self, prompts: Sequence[str], max_tokens: int) -> list[Tensor]:
+        encoded = []
+        for tokens in [self._tokens(prompt, max_tokens) for prompt in prompts]:
+            if tokens not in self._remembered:
+                self._remembered[tokens] = self._from_disk(tokens)
+            encoded.append(self._remembered[tokens])
+        self._remembered = dict(list(self._remembered.items())[-REMEMBERED_PROMPTS:])
+        if self._model is not None and not self.keep_loaded:
+            self._model = None
+            gc.collect()
+            torch.cuda.empty_cache()
+        return encoded

@@ -1,0 +1,43 @@
+"""Load the VAE from a diffusers model folder."""
+
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+
+from inference.checkpoint.check import check_tensors
+from inference.checkpoint.files import TensorFiles, read_json
+from inference.core.layout import TensorSpec
+from inference.errors import require
+from inference.families.magi.vae import VaeShape, ViTVAE
+
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+def _shape(folder: Path) -> VaeShape:
+    path = folder / "config.json"
+    config = read_json(path).get("ddconfig")
+    require(config, f"{path} has no ddconfig, so it is no MAGI-1 VAE. Correct model.vae.path.")
+    for key, supported in (("use_rope", False), ("norm_code", False), ("conv_last_layer", True)):
+        require(
+            config.get(key, False) == supported,
+            f"{path} has {key}={not supported}, which the released VAE does not use. Use the released VAE.",
+        )
+    off = {"ln_in_attn": False, "qkv_bias": False}  # what a config means by leaving them out
+    return VaeShape(**off | {field.name: config[field.name] for field in fields(VaeShape) if field.name in config})
+
+
+def open_vae(folder: Path) -> tuple[ViTVAE, TensorFiles]:
+    """An empty VAE, and its files with their headers checked."""
+    with torch.device("meta"):
+        vae = ViTVAE(_shape(folder))
+    files = TensorFiles(folder, WEIGHTS)
+    expected = [TensorSpec(name, tuple(empty.shape), empty.dtype) for name, empty in vae.state_dict().items()]
+    check_tensors(files, expected, "Correct model.vae.path.")
+    return vae, files
+
+
+def load_vae(folder: Path, dtype: torch.dtype) -> ViTVAE:
+    vae, files = open_vae(folder)
+    vae.requires_grad_(False).load_state_dict({name: files.read(name, dtype) for name in files.stored}, assign=True)
+    return vae.eval()

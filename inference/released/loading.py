@@ -1,0 +1,1 @@
+from inference.engine.loading import torch_denoiser

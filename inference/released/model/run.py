@@ -1,0 +1,1 @@
+from inference.core.run import Cache, Caption, Denoiser, Heads, Positions, Route, Run

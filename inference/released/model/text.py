@@ -1,0 +1,1 @@
+from inference.families.magi.text import T5Encoder

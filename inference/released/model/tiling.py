@@ -1,0 +1,1 @@
+from inference.families.magi.tiling import TiledVAE

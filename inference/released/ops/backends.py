@@ -1,0 +1,1 @@
+from inference.attention.backends import auto, sdpa

@@ -1,0 +1,1 @@
+from inference.attention.flash import FlashAttention

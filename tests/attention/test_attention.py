@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from inference.attention import dense as attention
+from inference.attention.dense import auto_attention, blocked_attention, cuda_attention, join, sdpa_attention
+from inference.core.run import KV
+
+HEADS, KV_HEADS, SIZE = 6, 2, 16
+
+
+def reference(queries, blocks):
+    """Straight from the definition, head by head, in fp64."""
+    results = []
+    for head, q in enumerate(queries.double()):
+        group = head // (HEADS // KV_HEADS)
+        logits = [
+            q @ keys[group].double().T / SIZE**0.5 + (0 if bias is None else bias[head * len(bias) // HEADS])
+            for keys, _, bias in blocks
+        ]
+        values = torch.cat([block.values[group] for block in blocks]).double()
+        results.append(torch.cat(logits, dim=1).softmax(dim=1) @ values)
+    return torch.stack(results)
+
+
+def inputs(tokens, lengths, bias=None, dtype=torch.float32):
+    torch.manual_seed(tokens)
+    blocks = [KV(*torch.randn(2, KV_HEADS, length, SIZE).to(dtype)) for length in lengths]
+    if bias:
+        blocks[0] = blocks[0]._replace(bias=torch.randn(*bias, lengths[0]))
+    return torch.randn(HEADS, tokens, SIZE).to(dtype), blocks
+
+
+def as_on(generation):
+    return lambda queries, blocks: cuda_attention(queries, join(blocks, HEADS), generation)
+
+
+@pytest.mark.parametrize("backend", [sdpa_attention, blocked_attention, as_on(7), as_on(9)])
+@pytest.mark.parametrize("bias", [None, (KV_HEADS, 1), (HEADS, 1), (HEADS, 301)])
+@pytest.mark.parametrize("lengths", [(40,), (7, 33, 1)])
+def test_back_ends_match_the_definition(monkeypatch, relative_error, backend, bias, lengths):
+    monkeypatch.setattr(attention, "LOGITS_PER_BLOCK", 1)  # several slabs, the last one short
+    queries, blocks = inputs(301, lengths, bias)
+    assert relative_error(backend(queries, blocks), reference(queries, blocks)) < 1e-6
+
+
+def test_large_bf16_runs_on_a_cpu_read_history_in_place(monkeypatch, relative_error):
+    queries, blocks = inputs(256, (256, 256, 256), dtype=torch.bfloat16)
+    expected = reference(queries, blocks)
+    monkeypatch.delattr(attention, "join")
+    assert relative_error(auto_attention(queries, blocks), expected) < 1e-2
+
+
+@pytest.mark.parametrize(("generation", "cudnn_first"), [(8, False), (9, True), (10, True)])
+def test_cudnn_goes_first_from_hopper_on(monkeypatch, generation, cudnn_first):
+    orders, before = [], torch._C._get_sdp_priority_order()
+    monkeypatch.setattr(attention, "_sdpa", lambda *_: orders.append(torch._C._get_sdp_priority_order()))
+    as_on(generation)(*inputs(4, (4,)))
+    assert (orders[0][0] == int(attention.SDPBackend.CUDNN_ATTENTION)) == cudnn_first
+    assert torch._C._get_sdp_priority_order() == before
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("bias", [None, (KV_HEADS, 1), (HEADS, 301)])
+def test_on_a_gpu(relative_error, dtype, tolerance, bias):
+    queries, blocks = inputs(301, (70, 333, 1), bias, dtype)
+    moved = [KV(*(None if part is None else part.cuda() for part in block)) for block in blocks]
+    assert relative_error(auto_attention(queries.cuda(), moved), reference(queries, blocks)) < tolerance

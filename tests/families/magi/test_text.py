@@ -1,0 +1,57 @@
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+
+from inference import InputError, MagiflowWarning
+from inference.families.magi.cleaning import clean_prompt
+from inference.families.magi.text import T5Encoder
+
+
+def test_a_cached_prompt_needs_no_model(parity, tmp_path, monkeypatch):
+    path = str(parity / "checkpoints/t5")
+    first = T5Encoder(path, cache_dir=str(tmp_path))
+    [rows] = first.encode(["a red fox"], 800)
+    assert first._model is None
+    monkeypatch.setattr(T5Encoder, "_run", None)
+    assert torch.equal(T5Encoder(path, cache_dir=str(tmp_path)).encode(["a red fox"], 800)[0], rows)
+
+
+def test_bf16_is_close_and_cached_apart(parity, tmp_path, relative_error):
+    full, half = (
+        T5Encoder(str(parity / "checkpoints/t5"), dtype=dtype, cache_dir=str(tmp_path)).encode(["a red fox"], 800)[0]
+        for dtype in ("float32", "bfloat16")
+    )
+    assert 0 < relative_error(half, full) < 0.05
+
+
+def test_a_long_prompt_is_cut_with_a_warning(parity):
+    with pytest.warns(MagiflowWarning, match="only the first 10 are read"):
+        [rows] = T5Encoder(str(parity / "checkpoints/t5")).encode(["a red fox " * 20], 10)
+    assert len(rows) == 10
+
+
+def test_a_pickled_shard_cannot_run_code(parity, tmp_path):
+    class MakesAFile:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    folder = shutil.copytree(parity / "checkpoints/t5/t5-v1_1-xxl", tmp_path / "t5")
+    (folder / "model.safetensors").unlink()
+    torch.save({"shared.weight": MakesAFile()}, folder / "pytorch_model-1.bin")
+    index = {"metadata": {}, "weight_map": {"shared.weight": "pytorch_model-1.bin"}}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    with pytest.raises(pickle.UnpicklingError):
+        T5Encoder(str(folder)).encode(["a fox"], 800)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_cleaning_reports_what_it_loses():
+    with pytest.raises(InputError, match="Nothing is left"):
+        clean_prompt("一只狐狸")
+    with pytest.warns(MagiflowWarning, match="shortened the prompt to 'a fox'"):
+        clean_prompt("a fox 在雪地里奔跑")
+    with pytest.warns(MagiflowWarning, match="does not know fox"):
+        clean_prompt("A red fox", ["a", "red"])
