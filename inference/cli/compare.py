@@ -1,15 +1,16 @@
-"""Measure the PSNR and SSIM between two video files."""
+"""Measure the PSNR, SSIM and perceptual metrics of two video files."""
 
 import argparse
 import itertools
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from inference.errors import InputError
+from inference.evaluation.named import NAMES, WITHOUT_REFERENCE, load_named
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,9 +18,12 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("video", type=Path, metavar="A", help="a video file")
-    parser.add_argument("reference", type=Path, metavar="B", help="another, of the same size and length")
+    parser.add_argument("reference", type=Path, metavar="B", help="the reference, of the same size and length")
     parser.add_argument(
         "--chunk-frames", type=int, default=24, metavar="N", help="frames a chunk (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--metric", action="append", default=[], choices=NAMES, help="a further metric; can be repeated"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -31,15 +35,29 @@ def run(args: argparse.Namespace) -> None:
     errors = [metrics.frame_error(a, b) for a, b in _frame_pairs(args.video, args.reference)]
     psnr = metrics.psnr_from_errors(errors)
     by_chunk = metrics.chunk_psnr_from_errors(errors, args.chunk_frames)
+    further = {name: load_named(name) for name in args.metric}
     ssim = statistics.fmean(metrics.frame_ssim(a, b) for a, b in _frame_pairs(args.video, args.reference))
+    scores = {name: _scores(name, metric, args.video, args.reference) for name, metric in further.items()}
 
     if args.json:
-        print(json.dumps({"frames": len(errors), "psnr": psnr, "ssim": ssim, "psnr_by_chunk": by_chunk}))
+        named = {name: own for name, (own, *_) in scores.items()}
+        named |= {f"reference_{name}": other[0] for name, (_, *other) in scores.items() if other}
+        print(json.dumps({"frames": len(errors), "psnr": psnr, "ssim": ssim, "psnr_by_chunk": by_chunk} | named))
         return
     print(f"frames         {len(errors)}")
     print(f"PSNR           {psnr:.2f} dB{'' if any(errors) else ' (identical)'}")
     print(f"SSIM           {ssim:.4f}")
     print(f"PSNR by chunk  {' '.join(f'{value:.2f}' for value in by_chunk)}")
+    for name, (own, *other) in scores.items():
+        print(f"{name:<15}{own:.4g}" + "".join(f" (the reference: {value:.4g})" for value in other))
+
+
+def _scores(name: str, metric: Callable[..., float], video: Path, reference: Path) -> list[float]:
+    """One score of the pair, or one of each video."""
+    from inference.media.video import iter_video
+
+    with closing(iter_video(video)) as own, closing(iter_video(reference)) as other:
+        return [metric(own), metric(other)] if name in WITHOUT_REFERENCE else [metric(own, other)]
 
 
 def _frame_pairs(first: Path, second: Path) -> Iterator[tuple["np.ndarray", "np.ndarray"]]:

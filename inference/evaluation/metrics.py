@@ -1,7 +1,8 @@
 """How far a clip is from its reference. Clips are uint8 [frames, H, W, 3], taken one frame at a time."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,12 +15,12 @@ SSIM_WINDOW = 11
 
 def psnr(frames: np.ndarray, reference: np.ndarray) -> float:
     """PSNR in dB, from the mean squared error over the whole clip."""
-    return psnr_from_errors(_frame_errors(frames, reference))
+    return psnr_from_errors(frame_errors(frames, reference))
 
 
 def psnr_by_chunk(frames: np.ndarray, reference: np.ndarray, chunk_frames: int) -> list[float]:
     """The PSNR of each `chunk_frames` frames. The last chunk may be shorter."""
-    return chunk_psnr_from_errors(_frame_errors(frames, reference), chunk_frames)
+    return chunk_psnr_from_errors(frame_errors(frames, reference), chunk_frames)
 
 
 def ssim(frames: np.ndarray, reference: np.ndarray) -> float:
@@ -91,7 +92,23 @@ def paired_interval(a: ArrayLike, b: ArrayLike | None = None, confidence: float 
     return mean, mean - half_width, mean + half_width
 
 
-def _frame_errors(frames: np.ndarray, reference: np.ndarray) -> list[float]:
+def frame_pairs(
+    frames: Iterable[np.ndarray], reference: Iterable[np.ndarray]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each frame with its reference, checked as they come, so that clips can be streams."""
+    seen = False
+    for frame, other in itertools.zip_longest(frames, reference):
+        if frame is None or other is None:
+            raise InputError("The clip and its reference differ in length. Compare clips of the same length.")
+        _check_clips(frame[None], other[None])
+        seen = True
+        yield frame, other
+    if not seen:
+        raise InputError("The clips have no frames. Give uint8 [frames, height, width, 3].")
+
+
+def frame_errors(frames: np.ndarray, reference: np.ndarray) -> list[float]:
+    """Each frame's `frame_error`."""
     _check_clips(frames, reference)
     return [frame_error(a, b) for a, b in zip(frames, reference, strict=True)]
 

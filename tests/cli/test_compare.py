@@ -7,6 +7,8 @@ import pytest
 from inference.cli import compare
 from inference.errors import InputError
 from inference.evaluation.metrics import psnr, psnr_by_chunk, ssim
+from inference.evaluation.motion import motion
+from inference.evaluation.vmaf import vmaf
 from tests.media.clips import save
 
 CLIP = np.random.default_rng(0).integers(20, 200, (6, 16, 24, 3), dtype=np.uint8)
@@ -47,3 +49,11 @@ def test_identical_files_are_called_so(tmp_path, capsys):
 def test_different_sizes_and_lengths_are_named(tmp_path, other, message):
     with pytest.raises(InputError, match=message):
         run(tmp_path, CLIP, other)
+
+
+def test_named_metrics_are_those_of_the_frames(tmp_path, capsys):
+    clip = np.tile(CLIP, (1, 3, 2, 1))
+    frozen = clip[[0] * 6]
+    run(tmp_path, frozen, clip, "--json", "--metric", "vmaf", "--metric", "motion")
+    scores = json.loads(capsys.readouterr().out)
+    assert [scores[name] for name in ("vmaf", "motion", "reference_motion")] == [vmaf(frozen, clip), 0, motion(clip)]
