@@ -10,23 +10,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from inference.checkpoint.files import TensorFiles
 from inference.checkpoint.locate import T5_FOLDER
-from inference.checkpoint.reader import load_dit
-from inference.core.settings import DISTILLED_WEIGHTS
 from inference.families.magi.text import T5Encoder
 from inference.families.magi.vae_files import load_vae
 from inference.nano.scenes import CURTAIN_CAPTION, CurtainScene, MovingScene, moving_captions
-from scripts.nano_training.autoencoder import encode_curtain, encode_moving, train_vae
-from scripts.nano_training.denoiser import SHAPE, new_dit, train_dit
-from scripts.nano_training.examples import Examples
-from scripts.nano_training.optimiser import LEARNING_RATE
-from scripts.nano_training.release import write_dit, write_vae
-from scripts.nano_training.text import WIDTH, write_text_encoder
+from scripts.training.captions import CaptionRows
+from scripts.training.denoiser import SHAPE, new_dit, train_dit
+from scripts.training.nano.autoencoder import encode_curtain, encode_moving, train_vae
+from scripts.training.nano.denoiser import step_loss
+from scripts.training.nano.examples import CAPTION_ROWS, Examples
+from scripts.training.optimiser import LEARNING_RATE
+from scripts.training.release import SPECIAL_ROWS, read_dit, write_dit, write_vae
+from scripts.training.text import WIDTH, write_text_encoder
 
 MOVING_CLIPS = 6000
 CURTAIN_CLIPS = 1000
-SPECIAL_ROWS = 19
 
 
 def main() -> None:
@@ -43,32 +41,30 @@ def main() -> None:
     if root.exists() != args.carry_on:
         parser.error(f"{root} must be a new folder, or with --carry-on one that holds a model")
 
+    captions = [*moving_captions(), CURTAIN_CAPTION]
     if not args.carry_on:
-        write_text_encoder(root / "t5" / T5_FOLDER)
+        write_text_encoder(root / "t5" / T5_FOLDER, captions)
         write_vae(train_vae(args.vae_minutes, rng), root / "vae")
-        write_dit(new_dit(), rng.standard_normal((SPECIAL_ROWS, WIDTH)).astype(np.float16), root)
+        write_dit(new_dit(), rng.standard_normal((SPECIAL_ROWS, WIDTH)).astype(np.float16), root, "nano")
     torch.manual_seed(args.seed)
     vae, dit = load_vae(root / "vae", torch.float32), new_dit()
-    files = TensorFiles(root / DISTILLED_WEIGHTS)
-    dit.load_state_dict(load_dit(files, SHAPE, torch.float32, torch.device("cpu")).state_dict())
-    with np.load(root / "special_tokens.npz") as stored:
-        special = np.concatenate([stored[name] for name in ("caption_token", "logo_token", "other_tokens")])
+    special = read_dit(dit, root)
 
-    captions = [*moving_captions(), CURTAIN_CAPTION]
     rows = T5Encoder(str(root / "t5")).encode(captions, SHAPE.caption_max_length)
+    embeddings = dict(zip(captions, rows, strict=True))
     moving = [MovingScene.random(rng) for _ in range(MOVING_CLIPS)]
     curtains = [CurtainScene.random(rng) for _ in range(CURTAIN_CLIPS)]
     with torch.no_grad():
         examples = Examples(
             moving=[(scene, encode_moving(vae, scene)) for scene in moving],
             curtains=[(scene, encode_curtain(vae, scene)) for scene in curtains],
-            embeddings=dict(zip(captions, rows, strict=True)),
-            null_row=dit.ends.null_rows[0],
-            special_rows=torch.from_numpy(special).float(),
+            captions=CaptionRows(
+                embeddings, dit.ends.null_rows[0], torch.from_numpy(special).float(), CAPTION_ROWS, rng
+            ),
             rng=rng,
             first_chunks=args.first_chunks,
         )
-    train_dit(dit, examples, args.dit_minutes, args.rate, lambda: write_dit(dit, special, root))
+    train_dit(dit, step_loss(dit, examples), args.dit_minutes, args.rate, lambda: write_dit(dit, special, root, "nano"))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
-"""nano's tokenizer and T5. The T5 keeps its random weights: the DiT learns to read them."""
+"""A small tokenizer and T5. The T5 keeps its random weights: the DiT learns to read them."""
 
 import json
 import string
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from sentencepiece import sentencepiece_model_pb2 as spm
 from transformers import T5Config, T5EncoderModel
 
-from inference.nano.scenes import CURTAIN_CAPTION, moving_captions
-
 WIDTH = 64
 
 
-def write_text_encoder(folder: Path) -> None:
-    words = sorted({word for caption in [*moving_captions(), CURTAIN_CAPTION] for word in caption.split()})
+def write_text_encoder(folder: Path, captions: Iterable[str]) -> None:
+    words = sorted({word for caption in captions for word in caption.split()})
     model = spm.ModelProto()  # type: ignore[attr-defined]  # protobuf makes its classes at import
     model.trainer_spec.pad_id, model.trainer_spec.eos_id, model.trainer_spec.unk_id = 0, 1, 2
     model.trainer_spec.bos_id = -1

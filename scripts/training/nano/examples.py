@@ -1,6 +1,6 @@
 """Training examples for nano's DiT: clean history, then chunks in flight with rising noise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from inference.nano.scenes import CHUNK_FRAMES, CURTAIN_CAPTION, PERIOD_FRAMES, CurtainScene, MovingScene
+from scripts.training.captions import CaptionRows
 
 CAPTION_ROWS = 10
 CLEAN_TIME = 0.9999
@@ -34,9 +35,7 @@ class Example(NamedTuple):
 class Examples:
     moving: Sequence[tuple[MovingScene, Tensor]]
     curtains: Sequence[tuple[CurtainScene, Tensor]]
-    embeddings: Mapping[str, Tensor]
-    null_row: Tensor
-    special_rows: Tensor
+    captions: CaptionRows
     rng: np.random.Generator
     first_chunks: bool
     """Whether most examples are a video's first chunk, which is the hardest: it has only the caption."""
@@ -74,17 +73,6 @@ class Examples:
             example.weight[clean] = 2
         return example
 
-    def _caption(self, text: str | None) -> tuple[Tensor, Tensor]:
-        if text is None:
-            rows = self.null_row[None]
-        else:
-            words = self.embeddings[text]
-            special = self.special_rows[self.rng.integers(len(self.special_rows), size=self.rng.integers(4))]
-            kept = np.append(self.rng.random(len(words) - 1) > 0.02, True)
-            rows = torch.cat([special, words[kept]])
-        padded = torch.nn.functional.pad(rows, (0, 0, 0, CAPTION_ROWS - len(rows)))
-        return padded, torch.arange(CAPTION_ROWS) < len(rows)
-
     def _example(
         self, text: str, latents: Tensor, index: np.ndarray, clean: int, reach: np.ndarray, prefixed: bool
     ) -> Example:
@@ -105,7 +93,7 @@ class Examples:
         given[clean, 0] = bool(prefixed)
         latents = latents.unflatten(0, (chunks, CHUNK_LATENTS)).float()
         latents[:clean] += rng.choice([0, 0.05, 0.15]) * torch.randn_like(latents[:clean])
-        choices = zip(self._caption(text if prompted else None), self._caption(None), strict=True)
+        choices = zip(self.captions(text if prompted else None), self.captions(None), strict=True)
         rows, mask = (torch.stack(pair)[is_clean.astype(int)] for pair in choices)
         return Example(
             latents=latents,

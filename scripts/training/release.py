@@ -1,20 +1,33 @@
-"""Write nano in the release's layout, with a config in MAGI-1's own format beside it."""
+"""Write a built-in model in the release's layout, with a config in MAGI-1's own format beside it."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
-from inference.checkpoint.reader import release_tensors
+from inference.checkpoint.files import TensorFiles
+from inference.checkpoint.reader import load_dit, release_tensors
 from inference.config.compose import compose
 from inference.core.settings import DISTILLED_WEIGHTS
 from inference.families.magi.dit import MagiDiT
 from inference.families.magi.shape import LATENT_CHANNELS, TIME_FACTOR
 from inference.families.magi.vae import ViTVAE
 from inference.families.magi.vae_files import WEIGHTS
+
+SCALE_FACTOR = 0.18215
+SPECIAL_ROWS = 19
+
+
+def read_dit(dit: MagiDiT, root: Path) -> NDArray[np.float16]:
+    """Load the folder's weights into `dit`. Returns its special tokens."""
+    stored = load_dit(TensorFiles(root / DISTILLED_WEIGHTS), dit.shape, torch.float32, torch.device("cpu"))
+    dit.load_state_dict(stored.state_dict())
+    with np.load(root / "special_tokens.npz") as file:
+        return np.concatenate([file[name] for name in ("caption_token", "logo_token", "other_tokens")])
 
 
 def write_vae(vae: ViTVAE, folder: Path) -> None:
@@ -25,10 +38,10 @@ def write_vae(vae: ViTVAE, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def write_dit(dit: MagiDiT, special: NDArray[np.float16], root: Path) -> None:
+def write_dit(dit: MagiDiT, special: NDArray[np.float16], root: Path, name: str) -> None:
     (root / DISTILLED_WEIGHTS).mkdir(parents=True, exist_ok=True)
     tensors = release_tensors(dit.state_dict(), dit.shape)
-    stored = {name: tensor.bfloat16() if ".layers." in name else tensor for name, tensor in tensors.items()}
+    stored = {key: tensor.bfloat16() if ".layers." in key else tensor for key, tensor in tensors.items()}
     save_file(stored, root / DISTILLED_WEIGHTS / "model.safetensors")
     np.savez(
         root / "special_tokens.npz",
@@ -36,11 +49,11 @@ def write_dit(dit: MagiDiT, special: NDArray[np.float16], root: Path) -> None:
         logo_token=special[1:2],
         other_tokens=special[2:],
     )
-    (root / "config.json").write_text(json.dumps(_upstream_config(), indent=2) + "\n")
+    (root / "config.json").write_text(json.dumps(_upstream_config(name), indent=2) + "\n")
 
 
-def _upstream_config() -> dict[str, dict[str, object]]:
-    settings = compose(["model=nano"])
+def _upstream_config(name: str) -> dict[str, dict[str, object]]:
+    settings = compose([f"model={name}"])
     sampler = asdict(settings.model.sampler)
     engine = {key: sampler.pop(key) for key in ("distill_nearly_clean_chunk_threshold", "shortcut_mode")}
     return {
@@ -62,10 +75,10 @@ def _upstream_config() -> dict[str, dict[str, object]]:
             "video_size_w": settings.width,
             "num_steps": settings.num_inference_steps,
             "fps": settings.fps,
-            "load": "assets/nano",
-            "t5_pretrained": "assets/nano/t5",
+            "load": f"assets/{name}",
+            "t5_pretrained": f"assets/{name}/t5",
             "t5_device": "cpu",
-            "vae_pretrained": "assets/nano/vae",
+            "vae_pretrained": f"assets/{name}/vae",
             "scale_factor": settings.model.vae["scale_factor"],
             "temporal_downsample_factor": TIME_FACTOR,
         },

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from inference.families.magi.vae import Trunk, VaeShape, ViTVAE
 from inference.nano.scenes import BACKGROUND, CHUNK_FRAMES, PERIOD_FRAMES, CurtainScene, Frames, MovingScene
-from scripts.nano_training.optimiser import Optimiser
+from scripts.training.optimiser import Optimiser
+from scripts.training.release import SCALE_FACTOR
 
 SHAPE = VaeShape(video_size=64, video_length=8, embed_dim=128, depth=2, num_heads=2, use_final_proj=True)
-SCALE_FACTOR = 0.18215
 LATENT_NOISE = 0.06  # relative to the latents' spread; the decoder must forgive the DiT's errors
 
 

@@ -1,0 +1,198 @@
+"""The world that micro knows: its captions, and the clips that it was trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from types import MappingProxyType
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from inference.micro.photographs import Ground
+from inference.nano.scenes import CHUNK_FRAMES, COLOURS, DIRECTIONS, SHAPES, Frames
+
+SIZE = 128
+RADIUS = 22
+PAN_SPEED = 2
+"""Pixels a frame, which is one token a chunk."""
+OBJECT_SPEED = 1.5
+HEADINGS = MappingProxyType({"east": (1, 0), "west": (-1, 0), "south": (0, 1), "north": (0, -1)})
+"""Objects have words of their own, because micro's T5 barely tells where in a caption a word stands."""
+HIDING_CAPTION = "the hidden shapes come back"
+HIDING_CHUNKS = 9
+"""The chunks before the hidden shapes come back."""
+
+
+def caption(pan: str, *thing: str) -> str:
+    """`thing` is an object's colour, shape and heading, or nothing."""
+    return f"the camera pans {pan}" + (" as a {} {} moves {}".format(*thing) if thing else "")
+
+
+def object_captions() -> list[str]:
+    return [caption(*words) for words in product(DIRECTIONS, COLOURS, SHAPES, HEADINGS)]
+
+
+def all_captions() -> list[str]:
+    return [*object_captions(), *map(caption, DIRECTIONS), HIDING_CAPTION]
+
+
+@cache
+def stencil(shape: str) -> NDArray[np.uint8]:
+    """How much of each pixel the shape covers, from 0 to 255, in a square of twice `RADIUS`."""
+    dy, dx = np.indices((2 * RADIUS, 2 * RADIUS)) + 0.5 - RADIUS
+    distance = {
+        "circle": np.hypot(dx, dy) - (RADIUS - 2),
+        "square": np.maximum(abs(dx), abs(dy)) - (RADIUS - 1),
+        "triangle": np.maximum(dy - RADIUS, (2 * abs(dx) - dy - RADIUS) / 5**0.5),
+    }[shape]
+    return (255 * np.clip(0.5 - distance, 0, 1)).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Thing:
+    """A shape whose square has its top left corner at (x, y) in frame 0. With a heading, it bounces in the frame."""
+
+    colour: str
+    shape: str
+    x: int
+    y: int
+    heading: str | None = None
+
+    def corner(self, frame: int) -> tuple[int, int]:
+        travel, signs = SIZE - 2 * RADIUS, HEADINGS[self.heading] if self.heading else (0, 0)
+        x, y = (
+            round(travel - abs((start + sign * OBJECT_SPEED * frame) % (2 * travel) - travel))
+            for start, sign in zip((self.x, self.y), signs, strict=True)
+        )
+        return x, y
+
+
+@dataclass(frozen=True)
+class View:
+    """A part of the frame. Training draws parts, which cost less."""
+
+    top: int = 0
+    left: int = 0
+    height: int = SIZE
+    width: int = SIZE
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A photograph that slides through the frame, with shapes in front of it."""
+
+    ground: Ground
+    pan: str
+
+    def travelled(self, frames: NDArray[np.integer]) -> NDArray[np.integer]:
+        """How many pixels the camera has gone in the direction of `pan`."""
+        return PAN_SPEED * frames
+
+    def things_at(self, frame: int) -> Sequence[Thing]:
+        return ()
+
+    def draw(self, frames: int | Sequence[int] | NDArray[np.integer], view: View | None = None) -> Frames:
+        """So many frames from the start, or those with the given numbers."""
+        view, numbers = view or View(), np.arange(frames) if isinstance(frames, int) else np.asarray(frames)
+        xs, ys = np.outer(DIRECTIONS[self.pan], self.travelled(numbers))
+        strip = Image.fromarray(
+            self.ground.crop(
+                view.top + ys.min(), view.left + xs.min(), view.height + np.ptp(ys), view.width + np.ptp(xs)
+            )
+        )
+        drawn = []
+        for number, x, y in zip(numbers, xs - xs.min(), ys - ys.min(), strict=True):
+            image = strip.crop((x, y, x + view.width, y + view.height))
+            for thing in self.things_at(number):
+                left, top = thing.corner(number)
+                mask = Image.fromarray(stencil(thing.shape))
+                image.paste(COLOURS[thing.colour], (left - view.left, top - view.top), mask)
+            drawn.append(np.asarray(image))
+        return np.stack(drawn)
+
+
+def _look(rng: np.random.Generator) -> tuple[str, str]:
+    return list(COLOURS)[rng.integers(len(COLOURS))], SHAPES[rng.integers(len(SHAPES))]
+
+
+def _pan(rng: np.random.Generator) -> str:
+    return list(DIRECTIONS)[rng.integers(len(DIRECTIONS))]
+
+
+@dataclass(frozen=True)
+class PanScene(Scene):
+    """The camera pans, and in most clips an object moves by itself."""
+
+    thing: Thing | None = None
+
+    @classmethod
+    def random(cls, rng: np.random.Generator, with_thing: bool = True, held_out: bool = False) -> "PanScene":
+        heading = list(HEADINGS)[rng.integers(len(HEADINGS))]
+        lead = int(OBJECT_SPEED * CHUNK_FRAMES)  # the first chunk has no bounce, so its heading is the caption's
+        x, y = (int(rng.integers(lead * (s < 0), SIZE - 2 * RADIUS - lead * (s > 0) + 1)) for s in HEADINGS[heading])
+        return cls(Ground.random(rng, held_out), _pan(rng), Thing(*_look(rng), x, y, heading) if with_thing else None)
+
+    @property
+    def caption(self) -> str:
+        thing = self.thing
+        return caption(self.pan, thing.colour, thing.shape, str(thing.heading)) if thing else caption(self.pan)
+
+    def things_at(self, frame: int) -> Sequence[Thing]:
+        return [self.thing] if self.thing else []
+
+
+@dataclass(frozen=True)
+class ReturnScene(Scene):
+    """The camera goes against `pan` for `turn` chunks, and then comes back the way it went."""
+
+    turn: int
+
+    @classmethod
+    def random(cls, rng: np.random.Generator, turn: int) -> "ReturnScene":
+        return cls(Ground.random(rng), _pan(rng), turn)
+
+    @property
+    def caption(self) -> str:
+        """Of the way back."""
+        return caption(self.pan)
+
+    def travelled(self, frames: NDArray[np.integer]) -> NDArray[np.integer]:
+        return PAN_SPEED * abs(2 * (frames - self.turn * CHUNK_FRAMES) + 1) // 2
+
+
+@dataclass(frozen=True)
+class HidingScene(Scene):
+    """Four shapes, one to a quarter of the frame, are hidden behind a sliding photograph.
+
+    Each is in front of it for one chunk of its own, and all come back in chunk `HIDING_CHUNKS`, after 1 to 8 chunks
+    out of sight. The caption gives no colour, shape or place. The photograph's speed is no whole number of tokens,
+    so its tokens do not repeat.
+    """
+
+    speed: float
+    things: tuple[Thing, ...]
+    shown: tuple[int, ...]
+
+    @classmethod
+    def random(cls, rng: np.random.Generator) -> "HidingScene":
+        half = SIZE // 2
+        corners = [
+            np.add(quarter, rng.integers(half - 2 * RADIUS + 1, size=2)) for quarter in product((0, half), repeat=2)
+        ]
+        things = tuple(Thing(*_look(rng), int(x), int(y)) for x, y in corners)
+        shown = tuple(map(int, rng.choice(HIDING_CHUNKS - 1, len(things), replace=False)))
+        return cls(Ground.random(rng), _pan(rng), rng.uniform(2.2, 2.8), things, shown)
+
+    @property
+    def caption(self) -> str:
+        return HIDING_CAPTION
+
+    def travelled(self, frames: NDArray[np.integer]) -> NDArray[np.integer]:
+        return (self.speed * frames).round().astype(int)
+
+    def things_at(self, frame: int) -> Sequence[Thing]:
+        chunk = frame // CHUNK_FRAMES
+        pairs = zip(self.things, self.shown, strict=True)
+        return [thing for thing, shown in pairs if chunk == shown or chunk >= HIDING_CHUNKS]

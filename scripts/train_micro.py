@@ -1,0 +1,59 @@
+"""Train micro, the textured built-in model, on clips that this script draws.
+
+python -m scripts.train_micro FOLDER                   # from nano's weights
+python -m scripts.train_micro FOLDER --carry-on        # more minutes for the model that is in FOLDER
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from inference.checkpoint.locate import T5_FOLDER
+from inference.families.magi.text import T5Encoder
+from inference.families.magi.vae_files import load_vae
+from inference.micro.scenes import all_captions
+from scripts.training.captions import CaptionRows
+from scripts.training.denoiser import SHAPE, new_dit, train_dit
+from scripts.training.micro.autoencoder import Tokeniser, linear_vae
+from scripts.training.micro.denoiser import Loss, adapt
+from scripts.training.micro.examples import CAPTION_ROWS, Examples
+from scripts.training.optimiser import LEARNING_RATE
+from scripts.training.release import read_dit, write_dit, write_vae
+from scripts.training.text import write_text_encoder
+
+NANO = Path(__file__).parents[1] / "assets" / "nano"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train micro. Use the result with model=micro model.root=FOLDER.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--dit-minutes", type=float, default=85)
+    parser.add_argument("--rate", type=float, default=LEARNING_RATE, help="the DiT's highest learning rate")
+    parser.add_argument("--carry-on", action="store_true", help="start from the model in the folder")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    root, rng, captions = args.folder, np.random.default_rng(args.seed), all_captions()
+    if root.exists() != args.carry_on:
+        parser.error(f"{root} must be a new folder, or with --carry-on one that holds a model")
+
+    torch.set_flush_denormal(True)  # sharp attention makes many, and they are slow
+    dit = new_dit()
+    special = read_dit(dit, root if args.carry_on else NANO)
+    if not args.carry_on:
+        write_text_encoder(root / "t5" / T5_FOLDER, captions)
+        write_vae(linear_vae(rng), root / "vae")
+        adapt(dit)
+        write_dit(dit, special, root, "micro")
+    torch.manual_seed(args.seed)
+    vae = load_vae(root / "vae", torch.float32)
+    rows = T5Encoder(str(root / "t5")).encode(captions, SHAPE.caption_max_length)
+    embeddings = dict(zip(captions, rows, strict=True))
+    caption_rows = CaptionRows(embeddings, dit.ends.null_rows[0], torch.from_numpy(special).float(), CAPTION_ROWS, rng)
+    loss = Loss(dit, Examples(Tokeniser(vae), caption_rows, rng))
+    train_dit(dit, loss, args.dit_minutes, args.rate, lambda: write_dit(dit, special, root, "micro"))
+
+
+if __name__ == "__main__":
+    main()

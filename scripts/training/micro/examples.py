@@ -1,0 +1,177 @@
+"""Training examples for micro's DiT: finished chunks, then chunks in flight with rising noise.
+
+Rotary positions are relative, so a part of the frame is a smaller video of the same world. Parts teach copying and
+recall for a quarter of the tokens; whole frames teach the rest.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inference.micro.scenes import HIDING_CHUNKS, RADIUS, SIZE, HidingScene, PanScene, ReturnScene, Scene, View
+from inference.nano.scenes import CHUNK_FRAMES
+from scripts.training.captions import CaptionRows
+from scripts.training.micro.autoencoder import Tokeniser
+
+CAPTION_ROWS = 14
+CLEAN_TIME = 0.9999
+TOKEN_PIXELS = 16
+OBJECT_WEIGHT = 2.5
+
+
+class Clip(NamedTuple):
+    """Each field has a row for each chunk."""
+
+    latents: Tensor  # [chunks, tokens, values]
+    chunk: Tensor
+    time: Tensor
+    given: Tensor  # [chunks, tokens]: an image or the history supplies this token
+    weight: Tensor  # [chunks, tokens]
+    flag: Tensor
+    caption: Tensor
+    caption_mask: Tensor
+
+
+@dataclass
+class Group:
+    """Clips of one size, stacked. Their first `clean` chunks are finished, and see only themselves."""
+
+    name: str
+    clips: Clip
+    grid: tuple[int, int]
+    clean: int
+    frozen: bool
+    """Whether the finished chunks run without gradients, at a third of the cost. Their K/V weights still learn."""
+    reach: Sequence[int]
+    """How many chunks each one in flight sees, itself included."""
+
+
+def _covered(scene: Scene, frames: np.ndarray, view: View) -> Tensor:
+    """[chunks, tokens]: whether a token's centre is in an object's square."""
+    ys, xs = TOKEN_PIXELS * (np.indices((view.height // TOKEN_PIXELS, view.width // TOKEN_PIXELS)) + 0.5)
+    covered = np.zeros((len(frames) // 4, *ys.shape), bool)
+    for inside, frame in zip(covered, frames[2::4], strict=True):
+        for thing in scene.things_at(frame):
+            x, y = thing.corner(frame)
+            inside |= np.maximum(abs(view.left + xs - x - RADIUS), abs(view.top + ys - y - RADIUS)) < RADIUS + 3
+    return torch.from_numpy(covered).reshape(len(frames) // CHUNK_FRAMES, -1)
+
+
+@dataclass
+class Examples:
+    tokeniser: Tokeniser
+    captions: CaptionRows
+    rng: np.random.Generator
+
+    def _clip(
+        self, scene: Scene, text: str | None, view: View, index: np.ndarray, u: np.ndarray, from_image: bool = False
+    ) -> Clip:
+        """`u` is how far through its steps each chunk in flight is; the chunks before those are finished."""
+        rng, clean = self.rng, len(index) - len(u)
+        frames = (CHUNK_FRAMES * index[:, None] + np.arange(CHUNK_FRAMES)).ravel()
+        if from_image:
+            frames = np.maximum(frames - 3, 0)
+        latents = self.tokeniser(scene.draw(frames, view))
+        if clean and rng.random() < 0.5:  # a history that has faded, as generated ones do, must not be copied as it is
+            fading = torch.linspace(1, rng.uniform(0.8, 1), 16).repeat(4)
+            latents[:clean] = latents[:clean] * fading + rng.uniform(0, 0.15) * torch.randn_like(latents[:clean])
+        is_clean = torch.arange(len(index)) < clean
+        given = is_clean[:, None].repeat(1, latents.shape[1])
+        given[0, : latents.shape[1] // 2] |= bool(from_image)
+        rows, mask = (
+            torch.stack(pair)[is_clean.long()] for pair in zip(self.captions(text), self.captions(None), strict=True)
+        )
+        return Clip(
+            latents=latents,
+            chunk=torch.from_numpy(index),
+            time=torch.tensor([*[CLEAN_TIME] * clean, *(u**2 / (3 - 2 * u**2))], dtype=torch.float32),
+            given=given,
+            weight=torch.where(_covered(scene, frames, view), OBJECT_WEIGHT, 1.0) * ~is_clean[:, None],
+            flag=torch.where(is_clean, bool(rng.random() < 0.7), text is not None),
+            caption=rows,
+            caption_mask=mask,
+        )
+
+    def _progress(self, flying: int) -> np.ndarray:
+        """The sampler's own stagger, and sometimes any rising noise."""
+        if self.rng.random() < 0.2:
+            return np.sort(self.rng.random(flying))[::-1]
+        oldest = self.rng.uniform(3 if self.rng.random() < 0.4 else flying - 1, 4)
+        return (oldest - np.arange(flying)) / 4
+
+    def _view(self, height: int, width: int) -> View:
+        return View(int(self.rng.integers(SIZE - height + 1)), int(self.rng.integers(SIZE - width + 1)), height, width)
+
+    def first(self) -> Clip:
+        """A chunk that sees no other: a video's first, or the pass of guidance that is blind to the history."""
+        rng = self.rng
+        from_image = rng.random() < 0.2
+        scene = PanScene.random(rng, with_thing=rng.random() < (0.4 if from_image else 0.9))
+        u = rng.random(1) if from_image or rng.random() < 0.45 else rng.beta(4, 4, 1)  # where the layout is settled
+        index = np.array([0 if from_image or u[0] < 0.75 else rng.integers(8)])
+        return self._clip(scene, scene.caption if rng.random() > 0.1 else None, View(), index, u, from_image)
+
+    def pan(self, side: int, clean: int, flying: int) -> Clip:
+        rng = self.rng
+        scene = PanScene.random(rng, with_thing=rng.random() < 0.8)
+        index, view = np.arange(clean + flying) + (rng.integers(8) if clean else 0), self._view(side, side)
+        if scene.thing and side < SIZE:  # the part holds the object that the caption names
+            corner = np.add(scene.thing.corner(int(CHUNK_FRAMES * (index.mean() + 0.5))), rng.integers(-34, 15, 2))
+            left, top = map(int, corner.clip(0, SIZE - side))
+            view = View(top, left, side, side)
+        text = scene.caption if rng.random() > 0.1 else None
+        return self._clip(scene, text, view, index, self._progress(flying), index[0] == 0 and rng.random() < 0.3)
+
+    def comes_back(self, clean: int) -> Clip:
+        """The camera turned up to `clean` - 1 chunks ago, so the strip that enters was mostly seen before."""
+        scene = ReturnScene.random(self.rng, turn=int(self.rng.integers((clean + 1) // 2, clean + 1)))
+        return self._clip(scene, scene.caption, self._view(64, 64), np.arange(clean + 1), self.rng.random(1))
+
+    def hiding(self, height: int, width: int, clean: int) -> Clip:
+        """The shapes' return, after the chunks that showed those in view, the last chunk, and then any others."""
+        rng = self.rng
+        scene = HidingScene.random(rng)
+        top, left = (int(rng.choice([0, SIZE - side])) for side in (height, width))
+        priority = rng.random(HIDING_CHUNKS)
+        priority[-1] += 0.7
+        for thing, shown in zip(scene.things, scene.shown, strict=True):
+            priority[shown] += 2 * (0 <= thing.y - top < height and 0 <= thing.x - left < width)
+        index = np.append(np.sort(np.argsort(-priority)[:clean]), HIDING_CHUNKS)
+        u = rng.random(1) * rng.choice([0.55, 1], p=[0.6, 0.4])  # memory matters while the shapes are still noise
+        clip = self._clip(scene, scene.caption, View(top, left, height, width), index, u)
+        clip.weight[clip.weight == 1] = 0.4
+        return clip
+
+    def _group(self, name: str, clips: list[Clip], height: int, frozen: bool = True, native: bool = False) -> Group:
+        stacked = Clip(*map(torch.stack, zip(*clips, strict=True)))
+        chunks, tokens = stacked.given.shape[1:]
+        clean, rows = int(stacked.given[0].all(1).sum()), height // TOKEN_PIXELS
+        reach = [2 + place if native else chunks for place in range(chunks - clean)]
+        return Group(name, stacked, (rows, tokens // 2 // rows), clean, frozen, reach)
+
+    def step(self) -> list[Group]:
+        rng = self.rng
+        clean, flying = int(rng.choice([0, 1, 1, 1, 2, 4])), int(rng.choice([1, 2, 2, 3, 4]))
+        flying = max(flying, 2 - clean)
+        whole = [self.pan(SIZE, clean, flying) for _ in range(2 if flying == 1 else 1)]
+        clean, flying = int(rng.choice([0, 1, 1, 2])), int(rng.choice([2, 3, 4]))
+        parts = [self.pan(64, clean, flying) for _ in range(12 // flying)]
+        height, width = rng.permutation([64, SIZE]).tolist()
+        groups = [
+            self._group("first", [self.first() for _ in range(5)], SIZE),
+            self._group("whole", whole, SIZE, native=rng.random() < 0.5),
+            self._group("parts", parts, 64, native=rng.random() < 0.5),
+            self._group("next", [self.pan(64, 1, 1) for _ in range(4)], 64, frozen=False),
+        ]
+        if rng.random() < 0.5:
+            return [*groups, self._group("hiding", [self.hiding(SIZE, SIZE, int(rng.choice([5, 5, 6, 9])))], SIZE)]
+        clean = int(rng.choice([2, 4, 6]))
+        return [
+            *groups,
+            self._group("hiding half", [self.hiding(height, width, 2) for _ in range(2)], height, frozen=False),
+            self._group("back", [self.comes_back(clean) for _ in range(2)], 64),
+        ]
