@@ -40,23 +40,23 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _write(generation: "Generation", output: Path, state: Path, inputs: dict[str, Any]) -> None:
-    from inference.engine.record import write_record
+    from inference.engine.record import record_text
     from inference.families.magi.shape import TIME_FACTOR
-    from inference.media.writer import VideoWriter
+    from inference.media.writer import open_writer
 
     settings = generation.request.settings
-    writer = VideoWriter(output, settings.fps, TIME_FACTOR * settings.model.sampler.chunk_width)
+    writer = open_writer(output, settings.fps, TIME_FACTOR * settings.model.sampler.chunk_width)
     try:
         with writer:
             for frames in generation:
                 writer.write(frames)
+            writer.record = record_text(generation.record | {name: str(path) for name, path in inputs.items() if path})
     except BaseException:
         if writer.frames_written:
             print(f"The first {writer.frames_written} frames are in {writer.partial_path}.", file=sys.stderr)
         if state.exists():
             print("Repeat the command with --resume to carry on.", file=sys.stderr)
         raise
-    write_record(output, generation.record | {name: str(path) for name, path in inputs.items() if path})
     stats = generation.stats
     print(f"{output}: {writer.frames_written} frames, {stats['chunk_runs']:g} chunk runs, {stats['seconds']:.1f} s")
 

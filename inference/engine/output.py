@@ -3,14 +3,13 @@
 import base64
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inference.engine.record import write_record
+from inference.engine.record import record_text
 from inference.errors import InputError
 from inference.media.writer import encode_mp4, write_video
 
@@ -27,11 +26,10 @@ class Output:
     """With a `kv=` that evicts: [chunks, latent frames, rows, columns], the share of heads that kept each token."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an mp4 or a GIF, and the record beside it."""
+        """Write an mp4, a GIF, or PNG frames if `path` has no suffix, and the record."""
         if self.frames is None:
             raise InputError("There are no frames to save. Call the pipeline without output_type='latent'.")
-        write_video(Path(path), self.frames, self.record["config"]["fps"])
-        write_record(Path(path), self.record)
+        write_video(path, self.frames, self.record["config"]["fps"], record_text(self.record))
 
     def _repr_html_(self) -> str | None:
         if self.frames is None:

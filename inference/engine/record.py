@@ -5,12 +5,10 @@ import platform
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from inference.core.version import VERSION
 from inference.engine.request import Request
-from inference.errors import InputError
 
 RECORD_VERSION = 1
 
@@ -35,15 +33,5 @@ def make_record(
     }
 
 
-def record_path(video: Path) -> Path:
-    """out.mp4.json, not out.json, which may be some other file of the user's."""
-    return video.with_name(video.name + ".json")
-
-
-def write_record(video: Path, record: Mapping[str, Any]) -> None:
-    path = record_path(video)
-    text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
-    try:
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another name.") from error
+def record_text(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, indent=2, ensure_ascii=False) + "\n"

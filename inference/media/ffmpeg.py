@@ -3,11 +3,13 @@
 import re
 import subprocess
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import imageio_ffmpeg
+import numpy as np
 
-from inference.errors import InputError
+from inference.errors import InputError, require
 
 
 def command(arguments: Sequence[str]) -> list[str]:
@@ -34,3 +36,21 @@ def run(arguments: Sequence[str], failure: str, data: bytes = b"") -> bytes:
     if done.returncode or done.stderr:
         raise InputError(f"{failure} (ffmpeg: {reason(done.stderr, done.returncode)})")
     return done.stdout
+
+
+def describe(arguments: Sequence[str]) -> str:
+    """What ffmpeg says of its input, whether or not it succeeds."""
+    verbose = command(["-hide_banner", "-loglevel", "info", *arguments])
+    return subprocess.run(verbose, capture_output=True, start_new_session=True).stderr.decode(errors="replace")
+
+
+def rate(fps: float) -> Fraction:
+    """A frame rate as the ratio that it stands for, such as 30000/1001."""
+    require(fps > 0, f"fps={fps} must be positive.")
+    return Fraction(fps).limit_denominator(1001)
+
+
+def raw_input(frames: np.ndarray, fps: Fraction) -> list[str]:
+    """Input options for uint8 [n, H, W, 3] on standard input."""
+    size = f"{frames.shape[2]}x{frames.shape[1]}"
+    return ["-f", "rawvideo", "-pix_fmt", "rgb24", "-video_size", size, "-framerate", str(fps), "-i", "-"]

@@ -3,32 +3,36 @@
 import io
 import os
 import warnings
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from inference.errors import InputError, MagiflowWarning
+from inference.media.stream import MAX_PIXELS, Stream
 
-MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
 FITS = ("crop", "stretch")
 
 
-def read_image(
-    source: str | os.PathLike | Image.Image | np.ndarray, height: int, width: int, fit: str = "crop"
-) -> np.ndarray:
-    """The image upright, in sRGB over white, as uint8 [height, width, 3].
+def open_image(source: Any) -> Image.Image:
+    """A path, PIL image, array or tensor as an image that is upright, and in sRGB over white."""
+    if isinstance(source, Image.Image):
+        return _as_displayed(source, "The image")
+    if isinstance(source, str | os.PathLike):
+        return _from_file(os.fspath(source))
+    if hasattr(source, "__array__"):
+        return _as_displayed(_from_array(_channels_last(source)), "The image array")
+    raise InputError(f"The image is a {type(source).__name__}. Give a path, a PIL image, an array or a tensor.")
+
+
+def read_image(source: Any, height: int, width: int, fit: str = "crop") -> np.ndarray:
+    """The image as it is displayed, as uint8 [height, width, 3].
 
     `fit` says how another aspect ratio is met: "crop" keeps the centre, "stretch" distorts.
     """
     check_fit(fit)
-    if isinstance(source, np.ndarray):
-        image = _as_displayed(_from_array(source), "The image array")
-    elif isinstance(source, Image.Image):
-        image = _as_displayed(source, "The image")
-    elif isinstance(source, str | os.PathLike):
-        image = _from_file(os.fspath(source))
-    else:
-        raise InputError(f"The image is a {type(source).__name__}. Give a path, a PIL image or an array.")
+    image = open_image(source)
     if fit == "crop":
         return np.array(ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS))
     return np.array(image.resize((width, height), Image.Resampling.LANCZOS))
@@ -56,6 +60,16 @@ def _from_file(path: str) -> Image.Image:
         raise InputError(f"Cannot read image '{path}': {error}. Give a complete image file.") from None
 
 
+def _channels_last(source: Any) -> np.ndarray:
+    """A tensor is [C, H, W], as in diffusers, and an array is [H, W, C]. Either may be in a batch of one."""
+    if source.ndim == 4 and len(source) == 1:
+        source = source[0]
+    if not hasattr(source, "detach"):  # a tensor, told without importing torch
+        return np.asarray(source)
+    array = (source.float() if source.is_floating_point() else source).numpy(force=True)
+    return np.moveaxis(array, 0, -1) if array.ndim == 3 and len(array) in (1, 3, 4) else array
+
+
 def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
@@ -80,8 +94,11 @@ def _eight_bits(array: np.ndarray) -> np.ndarray:
 def _as_displayed(image: Image.Image, name: str) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise InputError(f"{name} is {image.width}x{image.height}. Scale it to 1 to {MAX_PIXELS:,} pixels.")
-    image = ImageOps.exif_transpose(image)
     profile = image.info.get("icc_profile")
+    avif = getattr(image, "filename", "") if image.format == "AVIF" and not profile else ""
+    image = ImageOps.exif_transpose(image)
+    if avif:
+        image = _with_tagged_colours(image, Stream.open(Path(avif)))
     if image.mode.startswith("I;16"):  # Pillow's own conversion clips 16-bit grey instead of scaling it
         image = Image.fromarray(_eight_bits(np.asarray(image)))
     elif image.mode in ("I", "F"):
@@ -93,6 +110,20 @@ def _as_displayed(image: Image.Image, name: str) -> Image.Image:
     canvas = Image.new("RGB", image.size, "white")
     canvas.paste(_to_srgb(image.convert(base), profile, name), mask=image.getchannel("A"))
     return canvas
+
+
+def _with_tagged_colours(image: Image.Image, stream: Stream) -> Image.Image:
+    """An AVIF can name its colours as a video does, which Pillow ignores and ffmpeg reads."""
+    if stream.is_srgb:
+        return image
+    if stream.shown_size != image.size:  # the stream is one tile of a grid
+        stream.warn_of_colours()
+        return image
+    [pixels] = stream.decode(image.size, count=1)
+    converted = Image.fromarray(pixels)
+    if image.mode == "RGBA":
+        converted.putalpha(image.getchannel("A"))
+    return converted
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None, name: str) -> Image.Image:

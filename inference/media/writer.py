@@ -7,16 +7,21 @@ When `write` returns, its frames are playable whatever is killed next.
 
 import itertools
 import os
+import re
+import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from PIL import Image
 
-from inference.errors import InputError
+from inference.errors import InputError, MagiflowWarning, require
 from inference.media import ffmpeg
+from inference.media.files import replacing, scratch_folder
 
 _COLOUR = (
     "scale=out_color_matrix=bt709:out_range=tv:flags=bicubic+accurate_rnd+full_chroma_int,format=yuv420p,"
@@ -24,30 +29,31 @@ _COLOUR = (
 )
 _H264 = ("-vf", _COLOUR, "-c:v", "libx264", "-crf", "14", "-preset", "fast")
 _MP4 = ("-movflags", "+faststart", "-f", "mp4")
-_GIF = ("-vf", "split[a][b];[a]palettegen=reserve_transparent=0[p];[b][p]paletteuse", "-f", "gif")
+_GIF_FPS = 50  # viewers show a delay under 20 ms as 100 ms
 
 
-def check_writable(path: Path) -> None:
-    """Refuse a path that `VideoWriter` cannot write. Creates nothing."""
-    _check_target(Path(path), (".mp4",))
+def record_path(video: Path) -> Path:
+    """out.mp4.json, not out.json, which may be some other file of the user's. A folder of frames holds its own."""
+    return video.with_name(video.name + ".json") if video.suffix else video / "record.json"
 
 
-class VideoWriter:
+class Writer(ABC):
     """Streams chunks into `partial_path`, and puts the whole video at `path` on a clean exit.
 
+    If `record` is set by then, that text replaces the video's record at the same time: both, or neither.
     After an exception the partial file stays, with every frame that was written. With no frames written,
     no file is made. There is a key frame at each write, and every `chunk_frames` within one.
     """
 
-    def __init__(self, path: Path, fps: int, chunk_frames: int) -> None:
+    def __init__(self, path: Path, fps: float, chunk_frames: int) -> None:
         self.path = Path(path)
         check_writable(self.path)
-        self.fps = fps
+        self.fps = ffmpeg.rate(fps)
         self.chunk_frames = chunk_frames
         self.partial_path = _free_partial_path(self.path)
+        self.record: str | None = None
         self.frames_written = 0
         self._frame_shape: tuple[int, ...] = ()
-        self._fragments = 0
 
     def __enter__(self) -> Self:
         return self
@@ -55,30 +61,70 @@ class VideoWriter:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None or not self.frames_written:
             return
-        # Copying the fragments into an indexed mp4 gives players its length, and lets them seek.
-        with _replacing(self.path, self._failure()) as scratch:
-            source = ["-i", ffmpeg.file_url(self.partial_path)]
-            ffmpeg.run([*source, "-c", "copy", *_MP4, ffmpeg.file_url(scratch)], self._failure())
-        self.partial_path.unlink()
+        try:
+            self._publish()
+        except OSError as error:
+            raise InputError(f"{self._failure()} ({error.strerror})") from None
+        self.discard()
 
     def write(self, frames: np.ndarray) -> None:
         """Append uint8 [n, H, W, 3]. The first write sets the size."""
         if len(frames) == 0:
             return
-        _check_frames(frames, even=True)
+        _check_frames(frames, even=self.path.suffix.lower() == ".mp4")
         if self.frames_written and frames.shape[1:] != self._frame_shape:
             raise InputError(f"Frames of shape {frames.shape[1:]} follow frames of {self._frame_shape}. Keep one size.")
-        encoded = self._encode(frames)
         try:
-            if self.frames_written:
-                self._append(_without_header(encoded))
-            else:
-                self._start(encoded)
+            self._add(frames)
         except OSError as error:
             raise InputError(f"{self._failure()} ({error.strerror})") from None
         self._frame_shape = frames.shape[1:]
-        self._fragments += -(-len(frames) // self.chunk_frames)
         self.frames_written += len(frames)
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Remove the partial file."""
+
+    @abstractmethod
+    def _add(self, frames: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _publish(self) -> None: ...
+
+    def _write_record(self, path: Path) -> None:
+        if self.record is not None:
+            path.write_text(self.record, encoding="utf-8", errors="backslashreplace")
+
+    def _failure(self) -> str:
+        return f"Could not write '{self.path}'. Check that the disk has space"
+
+
+class VideoWriter(Writer):
+    """An mp4 that browsers play."""
+
+    _codec: Sequence[str] = _H264
+    _fragments = 0
+
+    def discard(self) -> None:
+        self.partial_path.unlink()
+
+    def _add(self, frames: np.ndarray) -> None:
+        encoded = self._encode(frames)
+        if self.frames_written:
+            self._append(_without_header(encoded))
+        else:
+            self._start(encoded)
+        self._fragments += -(-len(frames) // self.chunk_frames)
+
+    def _publish(self) -> None:
+        paths = [self.path] if self.record is None else [self.path, record_path(self.path)]
+        with replacing(*paths) as scratches:
+            self._convert(["-i", ffmpeg.file_url(self.partial_path)], scratches[0])
+            self._write_record(scratches[-1])
+
+    def _convert(self, source: Sequence[str], target: Path) -> None:
+        """Copying the fragments into an indexed mp4 gives players its length, and lets them seek."""
+        ffmpeg.run([*source, "-c", "copy", *_MP4, ffmpeg.file_url(target)], self._failure())
 
     def _encode(self, frames: np.ndarray) -> bytes:
         """A fragmented mp4 whose times and fragment numbers carry on from the frames already written."""
@@ -87,9 +133,9 @@ class VideoWriter:
         codec = f"stitchable=1:bframes=0:scenecut=0:keyint={self.chunk_frames}"
         return ffmpeg.run(
             [
-                *_raw_input(frames, self.fps),
-                *_H264,
-                *("-x264-params", codec, "-output_ts_offset", f"{self.frames_written / self.fps:.6f}"),
+                *ffmpeg.raw_input(frames, self.fps),
+                *self._codec,
+                *("-x264-params", codec, "-output_ts_offset", f"{float(self.frames_written / self.fps):.6f}"),
                 *("-movflags", "+empty_moov+frag_keyframe+frag_discont+default_base_moof+skip_trailer"),
                 *("-avoid_negative_ts", "disabled", "-fragment_index", str(self._fragments + 1)),
                 *("-f", "mp4", "-"),
@@ -100,11 +146,11 @@ class VideoWriter:
 
     def _start(self, data: bytes) -> None:
         self.partial_path = _free_partial_path(self.path)  # another run may have taken the name meanwhile
-        self.partial_path.touch(exist_ok=False)
+        self.partial_path.touch(self.path.stat().st_mode if self.path.exists() else 0o666, exist_ok=False)
         try:
             self._append(data)
         except BaseException:
-            self.partial_path.unlink()
+            self.discard()
             raise
 
     def _append(self, data: bytes) -> None:
@@ -117,42 +163,96 @@ class VideoWriter:
             os.truncate(self.partial_path, size)
             raise
 
-    def _failure(self) -> str:
-        kept = f". The first {self.frames_written} frames are in '{self.partial_path}'"
-        return _cannot_write(self.path) + (kept if self.frames_written else "")
+
+class GifWriter(VideoWriter):
+    """A GIF's palette comes from all its frames, so they wait in a lossless mp4."""
+
+    _codec = ("-c:v", "libx264rgb", "-qp", "0", "-preset", "ultrafast")
+
+    def __enter__(self) -> Self:
+        if self.fps > _GIF_FPS:
+            message = f"Viewers slow down a GIF of {float(self.fps):g} fps. Use {_GIF_FPS} or less, or write an mp4."
+            warnings.warn(message, MagiflowWarning, stacklevel=2)
+        return self
+
+    def _convert(self, source: Sequence[str], target: Path) -> None:
+        as_png = ["-c:v", "png", "-f", "image2pipe", "-"]
+        palette = ffmpeg.run([*source, "-vf", "palettegen=reserve_transparent=0", *as_png], self._failure())
+        painted = ["-f", "png_pipe", "-i", "-", "-lavfi", "paletteuse", "-f", "gif", ffmpeg.file_url(target)]
+        ffmpeg.run([*source, *painted], self._failure(), palette)
 
 
-def write_video(path: str | os.PathLike, frames: np.ndarray, fps: int) -> None:
-    """Write uint8 [n, H, W, 3] as an mp4 or a GIF, by the suffix. A failure leaves `path` as it was."""
-    path = Path(path)
-    _check_target(path, (".mp4", ".gif"))
-    is_gif = path.suffix.lower() == ".gif"
-    _check_frames(frames, even=not is_gif)
-    output = _GIF if is_gif else (*_H264, *_MP4)
-    with _replacing(path, _cannot_write(path)) as scratch:
-        arguments = [*_raw_input(frames, fps), *output, ffmpeg.file_url(scratch)]
-        ffmpeg.run(arguments, _cannot_write(path), frames.tobytes())
+class FramesWriter(Writer):
+    """A folder of lossless frames: 00000.png, 00001.png and so on."""
+
+    def discard(self) -> None:
+        shutil.rmtree(self.partial_path)
+
+    def _add(self, frames: np.ndarray) -> None:
+        self.partial_path.mkdir(exist_ok=bool(self.frames_written))
+        for number, frame in enumerate(frames, start=self.frames_written):
+            Image.fromarray(frame).save(self.partial_path / f"{number:05}.png")
+
+    def _publish(self) -> None:
+        self._write_record(record_path(self.partial_path))
+        self.path.mkdir(exist_ok=True)
+        for old in filter(_is_frame, list(self.path.iterdir())):
+            old.unlink()
+        for new in sorted(self.partial_path.iterdir()):
+            shutil.move(new, self.path / new.name)
 
 
-def encode_mp4(frames: np.ndarray, fps: int) -> bytes:
-    """The bytes of the mp4 that `write_video` writes, to embed in a notebook or a page."""
+def open_writer(path: Path, fps: float, chunk_frames: int) -> Writer:
+    """The writer for an .mp4, a .gif, or a folder of PNG frames if `path` has no suffix."""
+    kinds: dict[str, type[Writer]] = {".gif": GifWriter, "": FramesWriter}
+    return kinds.get(path.suffix.lower(), VideoWriter)(path, fps, chunk_frames)
+
+
+def write_video(
+    path: str | os.PathLike, frames: np.ndarray, fps: float, record: str | None = None, cuts: Sequence[int] = ()
+) -> None:
+    """Write uint8 [n, H, W, 3], in chunks that start at `cuts`. A failure leaves `path` as it was, and nothing else."""
+    _check_frames(frames, even=False)
+    chunks = np.split(frames, list(cuts))
+    writer = open_writer(Path(path), fps, max(map(len, chunks)))
+    writer.record = record
+    try:
+        with writer:
+            for chunk in chunks:
+                writer.write(chunk)
+    except BaseException:
+        if writer.frames_written:
+            writer.discard()
+        raise
+
+
+def encode_mp4(frames: np.ndarray, fps: float) -> bytes:
+    """The bytes of an mp4, to embed in a notebook or a page."""
+    _check_frames(frames, even=True)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "video.mp4")
-        write_video(path, frames, fps)
+        arguments = [*ffmpeg.raw_input(frames, ffmpeg.rate(fps)), *_H264, *_MP4, ffmpeg.file_url(path)]
+        ffmpeg.run(arguments, "Could not encode the video. Check that the disk has space", frames.tobytes())
         return path.read_bytes()
 
 
-def _check_target(path: Path, suffixes: Sequence[str]) -> None:
+def check_writable(path: Path) -> None:
+    """Refuse a path at which a video and its record cannot be written. Creates nothing."""
+    require(
+        path.suffix.lower() in (".mp4", ".gif", ""),
+        f"Output '{path}' must end in .mp4 or .gif. For PNG frames, name a folder, such as 'frames/'.",
+    )
+    require(os.path.isdir(path.parent), f"Output folder '{path.parent}' does not exist. Create it, or choose another.")
     if os.path.isdir(path):
-        raise InputError(f"Output '{path}' is a folder. Name a file, such as '{path / 'out.mp4'}'.")
-    if path.suffix.lower() not in suffixes:
-        raise InputError(f"Output '{path}' must end in {' or '.join(suffixes)}.")
-    if not os.path.isdir(path.parent):
-        raise InputError(f"Output folder '{path.parent}' does not exist. Create it, or choose another.")
-    if os.path.exists(path) and not os.access(path, os.W_OK):
-        raise InputError(f"Output '{path}' is read-only. Choose another name.")
+        is_free = not path.suffix and path.name and (record_path(path).exists() or not any(path.iterdir()))
+        require(is_free, f"Output '{path}' is a folder in use. Name a new one, or a file: '{path / 'out.mp4'}'.")
+    elif not path.suffix:
+        require(not os.path.lexists(path), f"Output '{path}' is a file. PNG frames need a folder.")
+    require(not os.path.isdir(record_path(path)), f"'{record_path(path)}' is a folder. Choose another name.")
+    for file in filter(os.path.exists, (path, record_path(path))):
+        require(os.access(file, os.W_OK), f"Output '{file}' is read-only. Choose another name.")
     try:
-        with tempfile.TemporaryDirectory(prefix=".magiflow-", dir=path.parent) as folder:
+        with scratch_folder(path) as folder:
             Path(folder, _free_partial_path(path).name).touch()  # the longest name that will be needed
     except OSError as error:
         raise InputError(f"Cannot write '{path}': {error.strerror}. Choose another path.") from None
@@ -166,21 +266,14 @@ def _check_frames(frames: np.ndarray, even: bool) -> None:
         raise InputError(f"An mp4 needs even sides, but the frames are {width}x{height}. Crop them by one.")
 
 
-def _cannot_write(path: Path) -> str:
-    return f"Could not write '{path}'. Check that the disk has space"
-
-
-def _raw_input(frames: np.ndarray, fps: int) -> list[str]:
-    if fps <= 0:
-        raise InputError(f"fps={fps} must be positive.")
-    size = f"{frames.shape[2]}x{frames.shape[1]}"
-    return ["-f", "rawvideo", "-pix_fmt", "rgb24", "-video_size", size, "-framerate", str(fps), "-i", "-"]
+def _is_frame(path: Path) -> bool:
+    return bool(re.fullmatch(r"\d{5,}\.png", path.name))
 
 
 def _free_partial_path(path: Path) -> Path:
-    """The first of out.partial.mp4, out.partial-2.mp4, ... that does not exist."""
+    """The first of out.partial.mp4, out.partial-2.mp4, ... that does not exist; for a folder, frames-partial."""
     labels = itertools.chain(["partial"], (f"partial-{number}" for number in itertools.count(2)))
-    names = (path.with_name(f"{path.stem}.{label}{path.suffix}") for label in labels)
+    names = (path.with_name(f"{path.stem}.{label}.mp4" if path.suffix else f"{path.name}-{label}") for label in labels)
     return next(name for name in names if not os.path.lexists(name))
 
 
@@ -190,15 +283,3 @@ def _without_header(mp4: bytes) -> bytes:
     while mp4[offset + 4 : offset + 8] in (b"ftyp", b"moov"):
         offset += int.from_bytes(mp4[offset : offset + 4], "big")
     return mp4[offset:]
-
-
-@contextmanager
-def _replacing(path: Path, failure: str) -> Iterator[Path]:
-    """A scratch path on the same disk, which is renamed onto `path` if the block succeeds."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".magiflow-", dir=path.parent) as folder:
-            scratch = Path(folder, path.name)
-            yield scratch
-            scratch.replace(path)
-    except OSError as error:
-        raise InputError(f"{failure} ({error.strerror})") from None

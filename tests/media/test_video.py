@@ -3,10 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, features
 
 from inference.errors import InputError
-from inference.media.video import iter_video, read_video_end
+from inference.media.image import read_image
+from inference.media.stream import Stream
+from inference.media.video import iter_clip, iter_video, read_video_end, video_size
 from tests.media.clips import HEIGHT, WIDTH, ffmpeg, numbered, numbers, save
 
 H264 = "-pix_fmt yuv420p -g 24"
@@ -154,3 +157,86 @@ def test_what_is_not_a_video_is_refused(tmp_path):
             end(tmp_path / name)
     with pytest.raises(InputError, match=r"shape \(32, 48, 3\)"):
         read_video_end(numbered(1)[0], 8, HEIGHT, WIDTH, 24)
+
+
+CARD = np.array([[[220, 40, 40], [40, 200, 60]], [[40, 60, 220], [128, 128, 128]]], np.uint8)
+FROM_SRGB = "format=gbrp,zscale=pin=bt709:tin=iec61966-2-1:npl=203:r=tv"
+PQ = f"-vf {FROM_SRGB}:p=bt2020:t=smpte2084:m=bt2020nc,format=yuv420p10le"
+needs_avif = pytest.mark.skipif("avif" not in features.get_supported(), reason="needs a Pillow that reads AVIF")
+
+
+def card(height=64, width=64):
+    return CARD.repeat(height // 2, axis=0).repeat(width // 2, axis=1)[None]
+
+
+def card_error(frame):
+    return np.abs(frame[8::16, 8::16].astype(int) - CARD).max()
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        ((64, 64), f"-vf {FROM_SRGB}:p=smpte432:t=iec61966-2-1:m=bt709,format=yuv420p"),
+        ((64, 64), f"-vf {FROM_SRGB}:p=bt2020:t=arib-std-b67:m=bt2020nc,format=yuv420p10le"),
+        ((64, 64), PQ),
+        ((720, 720), "-vf scale=out_color_matrix=bt709,format=yuv420p,setparams=colorspace=unknown"),
+        ((480, 480), "-vf scale=out_color_matrix=bt601,format=yuv420p,setparams=colorspace=unknown"),
+    ],
+    ids=["p3", "hlg", "pq", "untagged-hd", "untagged-sd"],
+)
+def test_colours_are_those_that_a_player_shows(tmp_path, size, options):
+    path = save(tmp_path / "a.mov", card(*size), f"{options} -crf 4 -preset ultrafast")
+    assert card_error(read_video_end(path, 1, 32, 32, 24)[0]) <= 6
+
+
+@needs_avif
+def test_an_hdr_image_is_converted(tmp_path):
+    assert card_error(read_image(save(tmp_path / "a.avif", card(), f"{PQ} -crf 4"), 32, 32)) <= 6
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.mov", "-c:v prores_ks -pix_fmt yuva444p10le"), ("a.webm", "-pix_fmt yuva420p"), ("a.gif", "-vf split[a][b];[a]palettegen[p];[b][p]paletteuse"), ("a.apng", "")],
+)
+def test_transparency_is_laid_over_white(tmp_path, name, options):
+    pixels = np.full((32, 32, 4), (200, 0, 0, 255), np.uint8)
+    pixels[:16, :, 3] = 0
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    ffmpeg("-loop", "1", "-t", "0.08", "-i", tmp_path / "a.png", *options.split(), tmp_path / name)
+    for frame in (read_video_end(tmp_path / name, 1, 32, 32, 25)[0], list(iter_video(tmp_path / name))[-1]):
+        np.testing.assert_allclose(frame[[4, 28], 16], [[255, 255, 255], [200, 0, 0]], atol=20)
+
+
+@needs_avif
+def test_an_animated_avif_is_read_to_its_end(tmp_path):
+    first, *rest = map(Image.fromarray, numbered(5))
+    first.save(tmp_path / "a.avif", save_all=True, append_images=rest, duration=100)
+    assert end(tmp_path / "a.avif", 3, fps=10) == [2, 3, 4]
+
+
+def test_a_clip_that_decodes_only_from_its_start_is_read_from_there(tmp_path, monkeypatch):
+    def refusing_a_seek(stream, size, seek, *rest):
+        if seek:
+            raise InputError("damaged")
+        return decode(stream, size, seek, *rest)
+
+    decode = Stream.decode
+    monkeypatch.setattr(Stream, "decode", refusing_a_seek)
+    assert end(save(tmp_path / "a.mp4", numbered(120), H264)) == list(range(112, 120))
+
+
+@pytest.mark.parametrize(("rate", "fps", "count"), [(24, 24, 60), ("30000/1001", 30000 / 1001, 60), (25, 24, 58)])
+def test_a_whole_clip_ends_with_the_frames_that_are_continued(tmp_path, rate, fps, count):
+    path = save(tmp_path / "a.mp4", numbered(60), H264, rate)
+    whole = numbers(iter_clip(path, HEIGHT, WIDTH, fps, "crop"))
+    assert len(set(whole)) == len(whole) == count
+    assert whole[-8:] == end(path, 8, fps)
+
+
+def test_lists_and_tensors_give_the_frames_of_the_array():
+    frames = numbered(6)
+    tensor = torch.from_numpy(frames).permute(0, 3, 1, 2)
+    for video in (list(map(Image.fromarray, frames)), tensor, (tensor / 255).bfloat16()[None], list(tensor / 255)):
+        np.testing.assert_array_equal(read_video_end(video, 4, HEIGHT, WIDTH, 24), frames[2:])
+        assert video_size(video) == (WIDTH, HEIGHT)
+    np.testing.assert_array_equal(read_image((tensor[3:4] / 255).requires_grad_(), HEIGHT, WIDTH), frames[3])

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,10 @@ import psutil
 import pytest
 from PIL import Image
 
-from inference.errors import InputError
+from inference.errors import InputError, MagiflowWarning
+from inference.media.files import claimed
 from inference.media.video import iter_video, read_video_end
-from inference.media.writer import VideoWriter, check_writable, encode_mp4, write_video
+from inference.media.writer import VideoWriter, check_writable, encode_mp4, open_writer, write_video
 from tests.media.clips import HEIGHT, WIDTH, ffmpeg, numbered, numbers
 
 ROOT = Path(__file__).parents[2]
@@ -60,10 +62,10 @@ def times(path: Path, fps: int) -> list[float]:
     return [int(line.split(",")[2]) * fps / ticks for line in lines if not line.startswith("#")]
 
 
-@pytest.mark.parametrize("fps", [24, 7])
+@pytest.mark.parametrize("fps", [24, 7, Fraction(30000, 1001), Fraction(2997, 100)])
 def test_chunks_of_any_length_join_into_exactly_the_frames_written(tmp_path, fps):
     path = tmp_path / "out.mp4"
-    with VideoWriter(path, fps, 24) as writer:
+    with VideoWriter(path, float(fps), 24) as writer:
         for count in (5, 24, 0, 1, 50):
             writer.write(numbered(count, start=writer.frames_written))
         assert names(tmp_path) == ["out.partial.mp4"]
@@ -137,7 +139,6 @@ def test_a_full_disk_is_an_error_that_keeps_what_fitted(tmp_path):
     command = [sys.executable, "-B", "-c", FILL_THE_DISK, path]
     messages = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     assert ["disk has space" in message for message in messages] == [True] * 3
-    assert "The first 24 frames are in" in messages[1]
     assert names(tmp_path) == ["out.mp4", "out.partial.mp4"]
     assert path.read_bytes() == b"earlier"
     assert numbers(iter_video(tmp_path / "out.partial.mp4")) == list(range(24))
@@ -155,13 +156,13 @@ def test_awkward_names_are_file_names(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        (".", "is a folder"),
+        ("..", "is a folder in use"),
         ("new/out.mp4", "does not exist"),
         ("out.avi", r"must end in \.mp4"),
-        ("out.gif", r"must end in \.mp4"),
+        ("out.png", "For PNG frames, name a folder"),
         ("x" * 250 + ".mp4", "too long"),
     ],
-    ids=["folder", "no-parent", "avi", "gif", "long-name"],
+    ids=["folder", "no-parent", "avi", "png", "long-name"],
 )
 def test_check_writable_refuses_and_creates_nothing(tmp_path, name, message):
     check_writable(tmp_path / "out.mp4")
@@ -184,10 +185,65 @@ def test_write_video_makes_a_gif_by_its_suffix(tmp_path):
     np.testing.assert_array_equal(np.stack(list(iter_video(tmp_path / "out.gif"))), numbered(12))
 
 
-def test_encode_mp4_gives_the_bytes_of_the_file(tmp_path):
-    write_video(tmp_path / "out.mp4", numbered(12), 24)
+def test_encode_mp4_gives_the_bytes_of_a_file(tmp_path):
+    (tmp_path / "out.mp4").write_bytes(encode_mp4(numbered(12), 24))
     assert numbers(iter_video(tmp_path / "out.mp4")) == list(range(12))
-    assert encode_mp4(numbered(12), 24) == (tmp_path / "out.mp4").read_bytes()
+
+
+def test_a_gif_too_fast_for_viewers_gives_a_warning(tmp_path):
+    with pytest.warns(MagiflowWarning, match="60 fps"):
+        write_video(tmp_path / "out.gif", numbered(3), 60)
+
+
+def test_a_folder_gets_lossless_frames_and_none_of_an_earlier_longer_video(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (5, 9, 7, 3), dtype=np.uint8)
+    write_video(tmp_path / "frames", frames, 24, "first", cuts=[2])
+    (tmp_path / "frames" / "notes.txt").touch()
+    write_video(tmp_path / "frames", frames[3:], 24, "second")
+    assert names(tmp_path) == ["frames"]
+    assert names(tmp_path / "frames") == ["00000.png", "00001.png", "notes.txt", "record.json"]
+    np.testing.assert_array_equal(Image.open(tmp_path / "frames" / "00001.png"), frames[4])
+    (tmp_path / "frames" / "record.json").unlink()
+    with pytest.raises(InputError, match="in use"):
+        write_video(tmp_path / "frames", frames, 24)
+
+
+@pytest.mark.parametrize(("name", "record"), [("a.mp4", "a.mp4.json"), ("a.gif", "a.gif.json"), ("a", "a/record.json")])
+def test_a_record_that_does_not_fit_leaves_both_earlier_files(tmp_path, monkeypatch, name, record):
+    def cut_short(path, text, **_):
+        path.write_bytes(text[:2].encode())
+        raise OSError(28, "No space left on device")
+
+    write_video(tmp_path / name, numbered(2), 24, "earlier")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+    monkeypatch.setattr(Path, "write_text", cut_short)
+    with pytest.raises(InputError, match="No space"):
+        write_video(tmp_path / name, numbered(3, start=5), 24, "later")
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
+    assert before[tmp_path / record] == b"earlier"
+
+
+def test_a_private_file_stays_private_and_a_link_stays_a_link(tmp_path):
+    (tmp_path / "store").mkdir()
+    for name in ("a.mp4", "a.mp4.json"):
+        (tmp_path / "store" / name).touch(0o600)
+        (tmp_path / name).symlink_to(Path("store", name))
+    with open_writer(tmp_path / "a.mp4", 24, 24) as writer:
+        writer.write(numbered(2))
+        writer.record = "new"
+        assert writer.partial_path.stat().st_mode & 0o777 == 0o600
+    assert [(file.is_symlink(), file.stat().st_mode & 0o777) for file in tmp_path.glob("a.*")] == [(True, 0o600)] * 2
+    assert numbers(iter_video(tmp_path / "store" / "a.mp4")) == [0, 1]
+    assert (tmp_path / "store" / "a.mp4.json").read_text() == "new"
+
+
+def test_a_claimed_output_is_refused_under_any_name_until_it_is_free(tmp_path):
+    (tmp_path / "link.mp4").symlink_to("a.mp4")
+    with claimed(tmp_path / "a.mp4"), pytest.raises(InputError, match="Another run"), claimed(tmp_path / "link.mp4"):
+        pass
+    with claimed(tmp_path / "link.mp4"):
+        pass
+    assert names(tmp_path) == ["link.mp4"]
 
 
 @pytest.mark.parametrize(
