@@ -1,9 +1,13 @@
+import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -28,3 +32,20 @@ def test_the_wheel_holds_every_file_and_generates_outside_the_checkout(tmp_path)
     command = [sys.executable, "-m", "inference", "generate", "a red circle moves right", "num_frames=8", "preset=fast"]
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert json.loads((tmp_path / "out.mp4.json").read_text())["stats"]["chunk_runs"] == 9
+
+
+def test_everything_that_is_imported_is_declared():
+    def canonical(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    declared = {canonical(requirement) for group in groups for requirement in group}
+    imported = set()
+    for file in (ROOT / "inference").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported.add((getattr(node, "module", None) or node.names[0].name).split(".")[0])
+    providers = packages_distributions()
+    for module in imported - sys.stdlib_module_names - {"inference"}:
+        assert declared & set(map(canonical, providers.get(module, [module]))), module

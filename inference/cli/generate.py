@@ -1,9 +1,11 @@
 """Generate a video from a prompt, with or without an image or a video to continue."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -66,28 +68,30 @@ def generate(
 ) -> "Generation":
     """Stream a video into `output`, with its record beside it. `inputs` are `image` and `video`."""
     from inference.config.compose import compose
+    from inference.media.files import claimed
     from inference.media.writer import check_writable
 
     settings = compose(overrides)
     check_writable(output)
-    state = output.with_name(output.name + ".resume")
-    require(
-        state.exists() or not resume,
-        f"There is no saved state at {state}. Check -o, or leave out --resume to start afresh.",
-    )
-    require(
-        resume or not state.exists(),
-        f"A stopped run saved its state in {state}. Add --resume to carry on, or delete it to start afresh.",
-    )
-    from inference.engine.pipeline import Pipeline
+    with claimed(output) if os.environ.get("RANK", "0") == "0" else nullcontext():
+        state = output.with_name(output.name + ".resume")
+        require(
+            state.exists() or not resume,
+            f"There is no saved state at {state}. Check -o, or leave out --resume to start afresh.",
+        )
+        require(
+            resume or not state.exists(),
+            f"A stopped run saved its state in {state}. Add --resume to carry on, or delete it to start afresh.",
+        )
+        from inference.engine.pipeline import Pipeline
 
-    pipe = Pipeline(settings, overrides=overrides)
-    generation = pipe.stream(prompt, resume=state, **inputs)
-    if pipe.parallel.rank == 0:
-        _write(generation, output, state, inputs)
-    else:
-        for _ in generation:
-            pass
-    if generation.resume is not None:
-        generation.resume.discard()
-    return generation
+        pipe = Pipeline(settings, overrides=overrides)
+        generation = pipe.stream(prompt, resume=state, **inputs)
+        if pipe.parallel.rank == 0:
+            _write(generation, output, state, inputs)
+        else:
+            for _ in generation:
+                pass
+        if generation.resume is not None:
+            generation.resume.discard()
+        return generation

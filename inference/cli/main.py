@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 
+from inference.cli.help import epilog
 from inference.core.version import VERSION
 from inference.errors import InputError, MagiflowWarning
 
@@ -20,14 +22,14 @@ COMMANDS = (
     ("magi", "Generate with MAGI-1's and FlowCache's own flags and configs."),
     ("config", "Print every setting, as the given overrides resolve it."),
 )
-INTERRUPTED = 130
+INTERRUPTED, CLOSED_PIPE = 130, 141
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     summaries = dict(COMMANDS)
     parser = argparse.ArgumentParser(
         prog="magiflow",
-        description="Generate video with MAGI-1.",
+        description="Generate video chunk by chunk. `magiflow COMMAND --help` has examples.",
         epilog="commands:\n" + "\n".join(f"  {name:<10} {summary}" for name, summary in summaries.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -35,9 +37,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("command", choices=summaries, metavar="COMMAND")
     name = parser.parse_args(arguments[:1]).command
     # A parser of its own, because argparse's subparsers cannot take overrides on both sides of an option.
-    command = argparse.ArgumentParser(prog=f"magiflow {name}", description=summaries[name])
+    command = argparse.ArgumentParser(
+        prog=f"magiflow {name}", description=summaries[name], formatter_class=parser.formatter_class
+    )
     module = importlib.import_module(f"inference.cli.{name}")
     module.configure(command)
+    command.epilog = epilog(name, takes_overrides="OVERRIDE" in command.format_usage())
     command.set_defaults(run=module.run)
     return command.parse_intermixed_args(arguments[1:])
 
@@ -53,6 +58,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning  # type: ignore[assignment]  # the documented hook; restored on exit
         try:
             args.run(args)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains
+            return CLOSED_PIPE
         except InputError as error:
             print(f"error: {error}", file=sys.stderr)
             return 2

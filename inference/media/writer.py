@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+import imageio.v3 as iio
 import numpy as np
-from PIL import Image
 
 from inference.errors import InputError, MagiflowWarning, require
 from inference.media import ffmpeg
@@ -191,7 +191,7 @@ class FramesWriter(Writer):
     def _add(self, frames: np.ndarray) -> None:
         self.partial_path.mkdir(exist_ok=bool(self.frames_written))
         for number, frame in enumerate(frames, start=self.frames_written):
-            Image.fromarray(frame).save(self.partial_path / f"{number:05}.png")
+            iio.imwrite(self.partial_path.absolute() / f"{number:05}.png", frame, plugin="pillow")
 
     def _publish(self) -> None:
         self._write_record(record_path(self.partial_path))
