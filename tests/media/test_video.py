@@ -196,7 +196,12 @@ def test_an_hdr_image_is_converted(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("a.mov", "-c:v prores_ks -pix_fmt yuva444p10le"), ("a.webm", "-pix_fmt yuva420p"), ("a.gif", "-vf split[a][b];[a]palettegen[p];[b][p]paletteuse"), ("a.apng", "")],
+    [
+        ("a.mov", "-c:v prores_ks -pix_fmt yuva444p10le"),
+        ("a.webm", "-pix_fmt yuva420p"),
+        ("a.gif", "-vf split[a][b];[a]palettegen[p];[b][p]paletteuse"),
+        ("a.apng", ""),
+    ],
 )
 def test_transparency_is_laid_over_white(tmp_path, name, options):
     pixels = np.full((32, 32, 4), (200, 0, 0, 255), np.uint8)
