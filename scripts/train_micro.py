@@ -16,7 +16,7 @@ from inference.families.magi.vae_files import load_vae
 from inference.micro.scenes import all_captions
 from scripts.training.captions import CaptionRows
 from scripts.training.denoiser import SHAPE, new_dit, train_dit
-from scripts.training.micro.autoencoder import Tokeniser, linear_vae
+from scripts.training.micro.autoencoder import Tokeniser, linear_vae, train_decoder
 from scripts.training.micro.denoiser import Loss, adapt
 from scripts.training.micro.examples import CAPTION_ROWS, Examples
 from scripts.training.optimiser import LEARNING_RATE
@@ -29,6 +29,7 @@ NANO = Path(__file__).parents[1] / "assets" / "nano"
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train micro. Use the result with model=micro model.root=FOLDER.")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--vae-minutes", type=float, default=4)
     parser.add_argument("--dit-minutes", type=float, default=85)
     parser.add_argument("--rate", type=float, default=LEARNING_RATE, help="the DiT's highest learning rate")
     parser.add_argument("--carry-on", action="store_true", help="start from the model in the folder")
@@ -43,7 +44,9 @@ def main() -> None:
     special = read_dit(dit, root if args.carry_on else NANO)
     if not args.carry_on:
         write_text_encoder(root / "t5" / T5_FOLDER, captions)
-        write_vae(linear_vae(rng), root / "vae")
+        vae = linear_vae(rng)
+        train_decoder(vae, args.vae_minutes, rng)
+        write_vae(vae, root / "vae")
         adapt(dit)
         write_dit(dit, special, root, "micro")
     torch.manual_seed(args.seed)

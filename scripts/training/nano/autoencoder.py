@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from inference.families.magi.vae import Trunk, VaeShape, ViTVAE
+from inference.families.magi.vae import VaeShape, ViTVAE
 from inference.nano.scenes import BACKGROUND, CHUNK_FRAMES, PERIOD_FRAMES, CurtainScene, Frames, MovingScene
+from scripts.training.autoencoder import without_attention
 from scripts.training.optimiser import Optimiser
 from scripts.training.release import SCALE_FACTOR
 
@@ -23,21 +24,15 @@ def patches_of(frames: Frames) -> Tensor:
     return rearrange(torch.from_numpy(frames), "(T t) (H h) (W w) c -> T H W (c t h w)", t=4, h=8, w=8)
 
 
-def _mlps(trunk: Trunk, x: Tensor) -> Tensor:
-    for block in trunk.blocks:
-        x = x + block.get_submodule("mlp")(block.get_submodule("norm2")(x))
-    return trunk.norm(x)
-
-
 def _encode(vae: ViTVAE, patches: Tensor) -> Tensor:
     embed = vae.encoder.patch_embed.proj
     x = F.linear(patches / 127.5 - 1, embed.weight.flatten(1), embed.bias)
-    return vae.encoder.last_layer(_mlps(vae.encoder, x))[..., : SHAPE.z_chans]
+    return vae.encoder.last_layer(without_attention(vae.encoder, x))[..., : SHAPE.z_chans]
 
 
 def _decode(vae: ViTVAE, latents: Tensor) -> Tensor:
     decoder = vae.decoder
-    x = decoder.final_norm(decoder.final_proj(_mlps(decoder, decoder.proj_in(latents))))
+    x = decoder.final_norm(decoder.final_proj(without_attention(decoder, decoder.proj_in(latents))))
     return rearrange(x, "b (p c) -> b c p", c=4)[:, :3].flatten(1)
 
 

@@ -1,0 +1,45 @@
+"""The memory test that ranks methods: four shapes, last seen at different times, must all come back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from inference.micro.checker import usual_object
+from inference.micro.scenes import HIDING_CHUNKS, SIZE, HidingScene
+from inference.nano.recall import STREAM
+from inference.nano.scenes import CHUNK_FRAMES, Frames
+
+RECALL_OVERRIDES = (f"prefix_frames={HIDING_CHUNKS * CHUNK_FRAMES}",)
+"""The pipeline must read the whole of a drawn prefix."""
+
+
+@dataclass(frozen=True)
+class RecallClip:
+    """`clip.recalled(pipe(**clip.arguments).frames)`, on a pipeline with `RECALL_OVERRIDES`."""
+
+    number: int
+
+    @property
+    def scene(self) -> HidingScene:
+        return HidingScene.random(np.random.default_rng([STREAM, self.number]))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The prefix ends with all the shapes hidden, and one chunk is generated."""
+        scene = self.scene
+        prefix = scene.draw(HIDING_CHUNKS * CHUNK_FRAMES)
+        return {"prompt": scene.caption, "video": prefix, "num_frames": CHUNK_FRAMES, "seed": self.number}
+
+    def each_recalled(self, frames: Frames) -> list[bool]:
+        """For each shape, whether its quarter of the frame shows its colour and its form. Guessing gets 1 in 18."""
+        half, right = SIZE // 2, []
+        for thing in self.scene.things:
+            top, left = thing.y // half * half, thing.x // half * half
+            quarter = frames[1:CHUNK_FRAMES:3, top : top + half, left : left + half]
+            right.append(usual_object(quarter) == (thing.colour, thing.shape))
+        return right
+
+    def recalled(self, frames: Frames) -> float:
+        """The share of the shapes that came back."""
+        return float(np.mean(self.each_recalled(frames)))
