@@ -12,6 +12,9 @@ defaults:
 hydra:
   searchpath: [file://.] # your own choices: ./reuse/NAME.yaml is reuse=NAME
 
+model:
+  family: inference.families.magi.settings.MagiSettings # unless the model names another
+
 # The model sets height, width, num_frames and num_inference_steps.
 seed: 0
 fps: 24

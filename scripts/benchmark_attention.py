@@ -10,6 +10,7 @@ import torch
 
 from inference.attention.dense import blocked_attention, join, sdpa_attention
 from inference.config.compose import compose
+from inference.core.cost import Cost
 from inference.core.run import KV
 from scripts.timing import add_timer, print_table, seconds
 
@@ -22,10 +23,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[864, 2400], help="in a chunk")
     add_timer(parser)
     args = parser.parse_args()
-    shape, rows = compose(["model=magi_4.5b_base"]).model.shape, []
+    shape, rows = compose(["model=magi_4.5b_base"]).geometry, []
     for tokens in args.tokens:
-        queries = torch.randn(shape.num_attention_heads, tokens, shape.kv_channels, dtype=torch.bfloat16)
-        stored = torch.randn(VISIBLE_CHUNKS, 2, shape.num_query_groups, tokens, shape.kv_channels, dtype=torch.bfloat16)
+        queries = torch.randn(shape.heads, tokens, shape.head_size, dtype=torch.bfloat16)
+        stored = torch.randn(VISIBLE_CHUNKS, 2, shape.kv_heads, tokens, shape.head_size, dtype=torch.bfloat16)
         blocks = [KV(*chunk) for chunk in stored]
         forms = (
             partial(blocked_attention, queries, blocks),
@@ -33,7 +34,7 @@ def main() -> None:
             partial(join, blocks, len(queries)),
         )
         in_place, fused, joining = (min(seconds(form, args.timer) for _ in range(REPEATS)) for form in forms)
-        work = shape.attention_flops(VISIBLE_CHUNKS * tokens**2) / 1e9
+        work = Cost(shape).attention_flops(VISIBLE_CHUNKS * tokens**2) / 1e9
         rows.append([tokens, f"{work / in_place:.0f}", f"{work / fused:.0f}", f"{joining / fused:.2%}"])
     print_table(["Tokens a chunk", "`auto`, GFLOP/s", "`sdpa`, GFLOP/s", "Joining, of `sdpa`'s time"], rows)
 

@@ -42,8 +42,8 @@ class Timed(NamedTuple):
 
 def time_video(pipe: Pipeline, whole: bool) -> Timed:
     """The sampled steps are those of a forecast plan, so they meet the history that they would in the whole run."""
-    timed = pipe if whole else pipe.variant(reuse=Forecast(plan=[1] * pipe.settings.model.sampler.window_size))
-    generation = timed.stream(prompt_embeds=random_prompt(pipe.settings.model.shape.caption_channels))
+    timed = pipe if whole else pipe.variant(reuse=Forecast(plan=[1] * pipe.settings.geometry.chunks_in_flight))
+    generation = timed.stream(prompt_embeds=random_prompt(pipe.settings.geometry.text_channels))
     decoding = 0.0
     for latent in generation.latents():  # the GPU is waited for at each finished chunk
         started = time.perf_counter()

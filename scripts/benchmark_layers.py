@@ -24,10 +24,10 @@ def main() -> None:
     add_timer(parser)
     args = parser.parse_intermixed_args()
     with random_pipeline([*SETTINGS, *args.overrides]) as pipe:
-        shape, tokens = pipe.settings.model.shape, pipe.settings.chunk_tokens
-        width, mlp = shape.hidden_size, shape.ffn_hidden_size
+        shape, tokens = pipe.settings.geometry, pipe.settings.chunk_tokens
+        width, mlp = shape.width, shape.mlp_width
         products = [(tokens, width, mlp), (tokens, mlp, width), *((side,) * 3 for side in SQUARE_SIDES)]
-        prompt = random_prompt(shape.caption_channels)
+        prompt = random_prompt(shape.text_channels)
         pipe.stream(prompt_embeds=prompt).sampler.advance()  # brings the mapped weights into memory
         sampler = pipe.stream(prompt_embeds=prompt).sampler
         spent, speeds = 0.0, []

@@ -45,10 +45,10 @@ def measure(overrides: Sequence[str], prefix: int) -> list[str]:
     settings = pipe.settings
     sides = settings.height // SPACE_FACTOR, settings.width // SPACE_FACTOR
     given = torch.randn(1, LATENT_CHANNELS, prefix, *sides) if prefix else None
-    generation = pipe.stream(prompt_embeds=random_prompt(settings.model.shape.caption_channels), prefix_latents=given)
+    generation = pipe.stream(prompt_embeds=random_prompt(settings.geometry.text_channels), prefix_latents=given)
     assert all(latent.isfinite().all() for latent in list(generation.latents()))
     peak, stats = peak_resident_bytes(), generation.stats
-    job = replace(generation.job, vae=None)
+    job = replace(generation.job, uses_vae=False)
     work = count_work(job)
     plan = estimate_memory(job, work)
     return [

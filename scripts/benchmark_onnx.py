@@ -20,7 +20,7 @@ def measure(name: str, pipe: Pipeline, timer: Timer) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         write_export(pipe.settings, Path(folder))
         pipes = pipe, inference.load(*pipe.overrides, "denoiser=onnx", f"denoiser.path={quoted(folder)}")
-        prompt = random_prompt(pipe.settings.model.shape.caption_channels)
+        prompt = random_prompt(pipe.settings.geometry.text_channels)
         calls = [partial(each, prompt_embeds=prompt, output_type="latent") for each in pipes]
         best, outputs = [float("inf")] * 2, {}
         for _ in range(REPEATS):

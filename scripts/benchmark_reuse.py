@@ -22,7 +22,7 @@ def main() -> None:
     add_timer(parser)
     args = parser.parse_intermixed_args()
     with random_pipeline([*SETTINGS, *args.overrides]) as pipe:
-        prompt = random_prompt(pipe.settings.model.shape.caption_channels)
+        prompt = random_prompt(pipe.settings.geometry.text_channels)
         pipe.stream(prompt_embeds=prompt).sampler.advance()  # brings the mapped weights into memory
         exact, fast = (one.stream(prompt_embeds=prompt).sampler for one in (pipe, pipe.variant("preset=fast")))
         exact_seconds = fast_seconds = 0.0

@@ -28,6 +28,7 @@ from inference.families.magi.dit import MagiDiT
 from inference.kv.cache import KVCache
 from inference.kv.compressor import Full
 from inference.kv.gated_delta import FoldingHistory, GatedDelta, Parameters, write_parameters
+from inference.kv.history import Arrival
 from inference.media.prompts import read_prompts
 from inference.nano.recall import RECALL_OVERRIDES, RecallClip
 from inference.nano.scenes import moving_captions
@@ -97,10 +98,10 @@ def loss_of(
     """The error in the clean latent that a run predicts, which is (1 - t) times that in its velocity."""
     device, cache = layers[0].out_proj.device, KVCache(Full(), settings)
     method = GatedDelta(budget=budget, cut="on_entry")  # one cut at the end folds the same tokens as many cuts
-    cache.history = [FoldingHistory(method, settings, parameters) for parameters in layers]
+    cache.history = [FoldingHistory(method, layer, settings, parameters) for layer, parameters in enumerate(layers)]
     for history, chunks in zip(cache.history, example.history, strict=True):
         for chunk, kv in enumerate(chunks):
-            history.add(chunk, KV(kv.keys.to(device), kv.values.to(device)), None, entering=chunk == len(chunks) - 1)
+            history.add(chunk, KV(kv.keys.to(device), kv.values.to(device)), Arrival(entering=chunk == len(chunks) - 1))
     runs = [_copy(example.runs[index], device) for index in chosen]
     errors = [
         (1 - run.time) ** 2 * F.mse_loss(cast(Tensor, velocity), example.velocities[index].to(device))
@@ -114,7 +115,7 @@ def fit(
 ) -> list[Parameters]:
     settings, rng = pipe.settings, random.Random(pipe.settings.seed)
     layers = [
-        Parameters(*(tensor.to(pipe.device).requires_grad_() for tensor in Parameters.unfitted(settings.model.shape)))
+        Parameters(*(tensor.to(pipe.device).requires_grad_() for tensor in Parameters.unfitted(settings.geometry)))
         for _ in dit.layers
     ]
     # Adam moves each entry by about the rate, so wide matrices get a smaller one.

@@ -22,6 +22,7 @@ from inference.kv.cache import KVCache
 from inference.kv.compressor import Full
 from inference.kv.eviction import Evicting
 from inference.kv.gated_delta import GatedDelta, Parameters, write_parameters
+from inference.kv.history import Arrival
 from inference.kv.importance import Importance
 from inference.kv.novelty import Novelty
 from inference.kv.window import Window
@@ -37,20 +38,20 @@ def _layer_seconds(overrides: list[str], timer: Timer) -> float:
         settings, dit = pipe.settings, pipe.denoiser
         frames, rows, columns = settings.token_grid[0], settings.height, settings.width
         latent = torch.randn(LATENT_CHANNELS, frames, rows // SPACE_FACTOR, columns // SPACE_FACTOR)
-        caption = Caption(random_prompt(settings.model.shape.caption_channels)[0])
+        caption = Caption(random_prompt(settings.geometry.text_channels)[0])
         run = Run(Route(0, "alone"), latent, 0.5, 32.0, caption, True, Positions(0))
         return seconds(lambda: dit([run], KVCache(Full(), settings)), timer)
 
 
 def measure_cut(method: Evicting, settings: Settings, timer: Timer) -> tuple[float, int]:
     """Seconds, and the most bytes allocated at once, to store a second chunk and cut back to one."""
-    shape, history = settings.model.shape, method.history(0, settings)
-    dtype, size = getattr(torch, settings.model.dtype), (settings.chunk_tokens, shape.kv_channels)
-    first, second = (KV(*torch.randn(2, shape.num_query_groups, *size, dtype=dtype)) for _ in range(2))
-    queries = torch.randn(shape.num_attention_heads, *size, dtype=dtype)[:, -history.query_tokens :]
-    history.add(0, first, queries, True)
+    shape, history = settings.geometry, method.history(0, settings)
+    dtype, size = getattr(torch, settings.model.dtype), (settings.chunk_tokens, shape.head_size)
+    first, second = (KV(*torch.randn(2, shape.kv_heads, *size, dtype=dtype)) for _ in range(2))
+    queries = torch.randn(shape.heads, *size, dtype=dtype)[:, -history.query_tokens :]
+    history.add(0, first, Arrival(queries))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        taken = seconds(lambda: history.add(1, second, queries, True), timer)
+        taken = seconds(lambda: history.add(1, second, Arrival(queries)), timer)
     events = profiler.profiler.kineto_results.events()
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
     return taken, max(accumulate(change for _, change in changes))
@@ -62,7 +63,7 @@ def cut(args: argparse.Namespace) -> None:
     settings, layer = compose(overrides), _layer_seconds(overrides, args.timer)
     with tempfile.TemporaryDirectory() as folder:
         unfitted = Path(folder, "unfitted.safetensors")
-        write_parameters(unfitted, [Parameters.unfitted(settings.model.shape)])
+        write_parameters(unfitted, [Parameters.unfitted(settings.geometry)])
         methods = {
             "kv=window": Window(),
             "kv=importance": Importance(),

@@ -14,7 +14,7 @@ from inference.core.run import Caption, Positions, Route, Run
 from inference.core.settings import Settings
 from inference.engine.observing import Observer
 from inference.families.magi.dit import MagiDiT
-from inference.families.magi.layout import fused_linears
+from inference.families.magi.layout import MagiLayout
 from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR
 from inference.kv.cache import KVCache
 from inference.kv.compressor import Native
@@ -30,7 +30,7 @@ ROUNDS = 7
 def one_run(dit: MagiDiT, settings: Settings) -> Callable[[nn.Module], torch.Tensor]:
     """A function that takes one chunk through a layer: norms, rotary, both attentions, gating and linears."""
     sides = settings.height // SPACE_FACTOR, settings.width // SPACE_FACTOR
-    latent = torch.randn(LATENT_CHANNELS, settings.model.sampler.chunk_width, *sides)
+    latent = torch.randn(LATENT_CHANNELS, settings.geometry.chunk_frames, *sides)
     caption = Caption(random_prompt(dit.shape.caption_channels)[0])
     (batch,) = dit.batches([Run(Route(0, "text"), latent, 0.5, None, caption, True, Positions(0))])
 
@@ -52,7 +52,7 @@ def main() -> None:
         dit = pipe.denoiser
         assert isinstance(dit, MagiDiT)
         through, exact = one_run(dit, pipe.settings), copy.deepcopy(dit.layers[0])
-    large = {f[0].module.removeprefix("layers.0."): f for f in fused_linears(dit.shape) if f[0].layer == 0}
+    large = {f[0].module.removeprefix("layers.0."): f for f in MagiLayout(dit.shape).fused() if f[0].layer == 0}
     observers = {name: Observer(fused[0].inputs, pipe.device) for name, fused in large.items()}
     for name, observer in observers.items():
         dit.layers[0].get_submodule(name).register_forward_pre_hook(observer)

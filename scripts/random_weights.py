@@ -19,7 +19,8 @@ from inference.config.compose import compose, quoted
 from inference.core.layout import TensorSpec
 from inference.core.settings import ModelSettings
 from inference.errors import InputError, require
-from inference.families.magi.layout import expected_tensors
+from inference.families.magi.layout import MagiLayout
+from inference.families.magi.settings import MagiSettings
 from inference.families.magi.vae import VaeShape, ViTVAE
 from inference.families.magi.vae_files import WEIGHTS
 from inference.quant.fp8 import FP8, FP8_MAX, Fp8Format
@@ -64,10 +65,11 @@ def _shards(specs: Sequence[TensorSpec], limit: int) -> Iterator[list[TensorSpec
 
 def write_random_weights(model: ModelSettings, root: Path, seed: int = 0, shard_bytes: int = SHARD_BYTES) -> list[str]:
     """Write the DiT under `root`, a shard at a time. Returns the overrides that run it on given `prompt_embeds`."""
+    assert isinstance(model, MagiSettings)
     folder, rng = root / model.weights_folder, np.random.default_rng(seed)
     require(not folder.exists(), f"{folder} exists already. Delete it, or name another folder.")
     folder.mkdir(parents=True)
-    specs = expected_tensors(model.shape, getattr(torch, model.dtype), Fp8Format() if model.fp8 else None)
+    specs = MagiLayout(model.shape).tensors(getattr(torch, model.dtype), Fp8Format() if model.fp8 else None)
     shards = list(_shards(specs, shard_bytes))
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):

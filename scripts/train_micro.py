@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from inference.checkpoint.locate import T5_FOLDER
+from inference.families.magi.files import T5_FOLDER
 from inference.families.magi.text import T5Encoder
 from inference.families.magi.vae_files import load_vae
 from inference.micro.scenes import all_captions
@@ -53,7 +53,7 @@ def main() -> None:
     vae = load_vae(root / "vae", torch.float32)
     rows = T5Encoder(str(root / "t5")).encode(captions, SHAPE.caption_max_length)
     embeddings = dict(zip(captions, rows, strict=True))
-    caption_rows = CaptionRows(embeddings, dit.ends.null_rows[0], torch.from_numpy(special).float(), CAPTION_ROWS, rng)
+    caption_rows = CaptionRows(embeddings, dit.outer.null_rows[0], torch.from_numpy(special).float(), CAPTION_ROWS, rng)
     loss = Loss(dit, Examples(Tokeniser(vae), caption_rows, rng))
     train_dit(dit, loss, args.dit_minutes, args.rate, lambda: write_dit(dit, special, root, "micro"))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from inference.checkpoint.locate import T5_FOLDER
+from inference.families.magi.files import T5_FOLDER
 from inference.families.magi.text import T5Encoder
 from inference.families.magi.vae_files import load_vae
 from inference.nano.scenes import CURTAIN_CAPTION, CurtainScene, MovingScene, moving_captions
@@ -59,7 +59,7 @@ def main() -> None:
             moving=[(scene, encode_moving(vae, scene)) for scene in moving],
             curtains=[(scene, encode_curtain(vae, scene)) for scene in curtains],
             captions=CaptionRows(
-                embeddings, dit.ends.null_rows[0], torch.from_numpy(special).float(), CAPTION_ROWS, rng
+                embeddings, dit.outer.null_rows[0], torch.from_numpy(special).float(), CAPTION_ROWS, rng
             ),
             rng=rng,
             first_chunks=args.first_chunks,

@@ -38,7 +38,7 @@ def test_compiled(check, name):
 def test_offloaded(check, name):
     dit = check(name, "offload=true").denoiser
     assert all(tensor.is_cpu for tensor in dit.layers.state_dict().values())
-    assert all(tensor.is_cuda for tensor in dit.ends.state_dict().values())
+    assert all(tensor.is_cuda for tensor in dit.outer.state_dict().values())
 
 
 def test_from_prompt_text_to_frames(case):

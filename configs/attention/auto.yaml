@@ -1,1 +1,1 @@
-_target_: inference.attention.backends.auto
+_target_: inference.attention.backends.Auto

@@ -1,11 +1,21 @@
-"""The `attention=` choices."""
+"""The exact `attention=` choices."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from inference.attention.dense import auto_attention, sdpa_attention
-from inference.core.run import Attention
+from inference.core.run import KV, Attention
 
 
-def auto() -> Attention:
-    return auto_attention
+class Auto:
+    """The fastest exact kernel for the device and the size."""
+
+    reads_in_place = True
+    """On a CPU, large bf16 runs do not join the blocks."""
+
+    def __call__(self, queries: Tensor, blocks: Sequence[KV]) -> Tensor:
+        return auto_attention(queries, blocks)
 
 
 def sdpa() -> Attention:

@@ -22,6 +22,7 @@ VERSIONS = MappingProxyType(
 
 class FlashAttention:
     takes_bias = False
+    needs_gpu_bf16 = True
 
     def __init__(self, version: int = 2) -> None:
         require_choice("attention.version", version, tuple(VERSIONS))

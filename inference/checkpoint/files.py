@@ -1,7 +1,6 @@
 """A folder of safetensors files: what its headers say, and its tensors."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from inference.core.layout import Stored
 from inference.errors import InputError
 
 ALIGNMENT = 64
@@ -21,14 +21,6 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is missing. Check the path, or download it again.") from error
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as JSON: {error}. Mend it, or download it again.") from error
-
-
-@dataclass(frozen=True)
-class Stored:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-    """As safetensors spells it: BF16, F32, F8_E4M3."""
 
 
 class TensorFiles:

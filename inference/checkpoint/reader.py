@@ -1,17 +1,14 @@
-"""Load a DiT from the release's layout without holding two copies, and write one back."""
+"""Load a DiT from its checkpoint without holding two copies."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from inference.checkpoint.check import check_tensors
-from inference.checkpoint.files import TensorFiles
-from inference.core.layout import LinearFormat, LinearSpec
-from inference.families.magi.dit import MagiDiT
-from inference.families.magi.layout import expected_tensors, fused_linears
-from inference.families.magi.shape import DitShape
+from inference.core.dit import LayeredDiT
+from inference.core.layout import Layout, LinearFormat, LinearSpec, TensorSource
 
 Packer = Callable[[list[LinearSpec]], list[dict[str, Tensor]]]
 """Makes the quantised tensors of fused linears, which the files hold unquantised."""
@@ -19,20 +16,22 @@ Packer = Callable[[list[LinearSpec]], list[dict[str, Tensor]]]
 
 @dataclass(frozen=True)
 class DitReader:
-    """Files that have been checked against a shape. `stored` is the format of their quantised linears."""
+    """Files that have been checked against a layout. `stored` is the format of their quantised linears."""
 
-    files: TensorFiles
-    shape: DitShape
+    files: TensorSource
+    layout: Layout
     dtype: torch.dtype
     stored: LinearFormat | None = None
 
     def __post_init__(self) -> None:
-        expected = expected_tensors(self.shape, self.dtype, self.stored)
-        check_tensors(self.files, expected, "Choose the model= that matches it, or correct model.weights.")
+        expected = self.layout.tensors(self.dtype, self.stored)
+        check_tensors(
+            self.files, expected, self.layout.describe, "Choose the model= that matches it, or correct model.weights."
+        )
 
-    def empty(self) -> MagiDiT:
+    def empty(self) -> LayeredDiT:
         with torch.device("meta"):
-            return MagiDiT(self.shape, self.dtype).requires_grad_(False).eval()
+            return self.layout.empty(self.dtype).requires_grad_(False).eval()
 
     def _read(self, name: str, dtype: torch.dtype, device: torch.device, brief: bool) -> Tensor:
         if brief or device.type != "cpu":
@@ -55,14 +54,16 @@ class DitReader:
             for linear in fused
         ]
 
-    def fill_layer(self, dit: MagiDiT, layer: int, device: torch.device) -> None:
+    def fill_layer(self, dit: LayeredDiT, layer: int, device: torch.device) -> None:
         """One unquantised layer, to be dropped soon."""
         self._fill(dit, f"layers.{layer}.", device, brief=True)
 
-    def fill_ends(self, dit: MagiDiT, device: torch.device) -> None:
-        self._fill(dit, "ends.", device, brief=True)
+    def fill_outer(self, dit: LayeredDiT, device: torch.device) -> None:
+        self._fill(dit, "outer.", device, brief=True)
 
-    def load(self, device: torch.device, quantised: LinearFormat | None = None, pack: Packer | None = None) -> MagiDiT:
+    def load(
+        self, device: torch.device, quantised: LinearFormat | None = None, pack: Packer | None = None
+    ) -> LayeredDiT:
         """On a CPU most weights stay views of the mapped files; only the fused ones are copied."""
         dit = self.empty()
         self._fill(dit, "", device, False, quantised or self.stored, pack)
@@ -70,7 +71,7 @@ class DitReader:
 
     def _fill(
         self,
-        dit: MagiDiT,
+        dit: LayeredDiT,
         prefix: str,
         device: torch.device,
         brief: bool,
@@ -79,14 +80,14 @@ class DitReader:
     ) -> None:
         state = {
             spec.parameter: self._read(spec.name, spec.dtype, device, brief)
-            for spec in expected_tensors(self.shape, self.dtype)
+            for spec in self.layout.tensors(self.dtype)
             if spec.parameter and spec.parameter.startswith(prefix)
         }
-        for fused in fused_linears(self.shape):
+        for fused in self.layout.fused():
             module = fused[0].module
             if not module.startswith(prefix):
                 continue
-            if quantised is not None and quantised.covers(fused[0], self.shape):
+            if quantised is not None and quantised.covers(fused[0]):
                 swapped = quantised.build(pack(fused) if pack else self._packed(fused, quantised, device)).to(device)
                 dit.set_submodule(module, swapped)
                 state |= swapped.state_dict(prefix=f"{module}.")
@@ -94,22 +95,3 @@ class DitReader:
                 state[f"{module}.weight"] = self.weight(fused, device, brief)
         own = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
         dit.get_submodule(prefix.removesuffix(".")).load_state_dict(own, assign=True)
-
-
-def load_dit(
-    files: TensorFiles,
-    shape: DitShape,
-    dtype: torch.dtype,
-    device: torch.device,
-    quantised: LinearFormat | None = None,
-) -> MagiDiT:
-    return DitReader(files, shape, dtype, quantised).load(device)
-
-
-def release_tensors(state: Mapping[str, Tensor], shape: DitShape) -> dict[str, Tensor]:
-    """An unquantised `MagiDiT`'s state under the release's names."""
-    tensors = {s.name: state[s.parameter] for s in expected_tensors(shape, torch.float32) if s.parameter}
-    for fused in fused_linears(shape):
-        weights = state[f"{fused[0].module}.weight"].split([linear.outputs for linear in fused])
-        tensors |= {f"{linear.name}.weight": weight.clone() for linear, weight in zip(fused, weights, strict=True)}
-    return tensors

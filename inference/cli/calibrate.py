@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from inference.core.settings import Settings
 from inference.errors import require
-from inference.families.magi.shape import TIME_FACTOR
 
 if TYPE_CHECKING:
     from inference.evaluation.plan_search import Counts, Score, Trial
@@ -32,8 +31,8 @@ def _small_size(settings: Settings) -> list[str]:
     """Overrides for small frames of the same shape, and just enough chunks to fill the window."""
     scale = min(1, SMALL_SIDE / math.sqrt(settings.height * settings.width))
     height, width = (max(32, round(side * scale / 16) * 16) for side in (settings.height, settings.width))
-    sampler = settings.model.sampler
-    frames = min(settings.num_frames, (sampler.window_size + 1) * sampler.chunk_width * TIME_FACTOR)
+    geometry = settings.geometry
+    frames = min(settings.num_frames, (geometry.chunks_in_flight + 1) * geometry.chunk_pixel_frames)
     return [f"height={height}", f"width={width}", f"num_frames={frames}"]
 
 
@@ -58,8 +57,7 @@ def _row(name: str, score: "Score") -> str:
 def _on_other_seeds(trial: "Trial", plan: "Counts") -> list[str]:
     """The plan beside the exact run, and beside the fewest plain steps that take no fewer runs a chunk."""
     settings = trial.pipe.settings
-    unit = settings.model.sampler.step_unit
-    steps = math.ceil(sum(plan) / unit) * unit
+    steps = settings.model.accepted_steps(sum(plan))
     return [
         f"{f'exact, {settings.num_inference_steps} steps':<34} {trial.exact_runs:>6g} runs",
         _row(f"forecast {list(plan)}", trial.score(trial.pipe.variant(*_forecast(plan)))),
@@ -98,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
         print(_row(str(list(plan)), score), flush=True)
         return score.chunk_runs, score.worst_psnr if args.worst else score.mean_psnr
 
-    stages = settings.model.sampler.window_size
+    stages = settings.geometry.chunks_in_flight
     plan = cheapest_plan(measure, args.psnr, stages, settings.num_inference_steps // stages)
     report = ["On seeds that the search did not use:"]
     report += _on_other_seeds(Trial(pipe, prompts, settings.seed + len(prompts)), plan)

@@ -43,11 +43,10 @@ def run(args: argparse.Namespace) -> None:
 
 def _write(generation: "Generation", output: Path, state: Path, inputs: dict[str, Any]) -> None:
     from inference.engine.record import record_text
-    from inference.families.magi.shape import TIME_FACTOR
     from inference.media.writer import open_writer
 
     settings = generation.request.settings
-    writer = open_writer(output, settings.fps, TIME_FACTOR * settings.model.sampler.chunk_width)
+    writer = open_writer(output, settings.fps, settings.geometry.chunk_pixel_frames)
     try:
         with writer:
             for frames in generation:

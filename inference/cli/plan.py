@@ -5,7 +5,6 @@ import math
 
 from inference.core.settings import Settings
 from inference.errors import require, require_whole
-from inference.families.magi.shape import TIME_FACTOR
 
 GIB = 2**30
 
@@ -44,13 +43,16 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
-    from inference.families.magi.tiling import TiledVAE
     from inference.planning.check import Machine, this_machine
     from inference.planning.job import Job
     from inference.planning.report import describe
 
-    prefix = {"text": 0, "image": 1, "video": settings.prefix_frames // TIME_FACTOR}[args.start]
-    vae, on_gpu = instantiate(settings.model.vae), settings.device != "cpu"
+    prefix = {
+        "text": 0,
+        "image": 1,
+        "video": settings.geometry.latent_frames(settings.family.usable_prefix(settings.prefix_frames)),
+    }[args.start]
+    on_gpu = settings.device != "cpu"
     job = Job(
         settings,
         instantiate(settings.reuse),
@@ -58,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
         chunks=settings.chunks_from(prefix if args.start == "video" else 0),
         prefix=prefix,
         prompt_rows=args.prompt_tokens,
-        vae=vae.shape if isinstance(vae, TiledVAE) else None,
+        uses_vae=True,
         on_gpu=on_gpu,
         ranks=args.gpus,
     )

@@ -1,12 +1,12 @@
 """Write a checkpoint with FP8, INT8 or INT4 linears."""
 
 import argparse
-import math
 import os
 import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from inference.core.settings import Settings
 from inference.errors import InputError, require
@@ -28,13 +28,9 @@ def _make_folder(output: Path) -> None:
 
 
 def _check_space(settings: Settings, output: Path) -> None:
-    import torch
+    from inference.planning.weights import dit_bytes
 
-    from inference.families.magi.layout import expected_tensors
-    from inference.quant.formats import format_for
-
-    specs = expected_tensors(settings.model.shape, getattr(torch, settings.model.dtype), format_for(settings))
-    needed, free = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs), shutil.disk_usage(output).free
+    needed, free = dit_bytes(settings).total, shutil.disk_usage(output).free
     require(
         needed <= free,
         f"The checkpoint takes {needed / 1e6:,.0f} MB, and {output} has {free / 1e6:,.0f} MB free. "
@@ -42,18 +38,18 @@ def _check_space(settings: Settings, output: Path) -> None:
     )
 
 
-def _loading_overrides(given: list[str], scheme: str, output: Path) -> list[str]:
+def _loading_overrides(given: list[str], keys: dict[str, Any], output: Path) -> list[str]:
     from inference.config.compose import quoted
 
     def stays(override: str) -> bool:
         key = override.lstrip("+~").partition("=")[0]
         return key.partition(".")[0] in ("model", "quant") and key not in dropped
 
-    dropped = ["model.weights", "model.fp8", "quant.prompts", "quant.size", "quant.steps"]
+    dropped = ["model.weights", "quant.prompts", "quant.size", "quant.steps"]
     added = [f"model.weights={quoted(output.resolve())}"]
-    if scheme == "fp8":
-        dropped += ["quant", "quant.scheme", "model.dtype"]
-        added += ["model.fp8=true", "model.dtype=bfloat16"]
+    if keys:
+        dropped += ["quant", "quant.scheme", *(f"model.{key}" for key in keys)]
+        added += [f"model.{key}={str(value).lower()}" for key, value in keys.items()]
     return [*filter(stays, given), *added]
 
 
@@ -71,13 +67,13 @@ def run(args: argparse.Namespace) -> None:
     scheme = quant_options(settings).scheme
     require(scheme != "none", "The scheme is missing. Add quant=fp8, quant=int8 or quant=int4.")
     require(
-        not settings.model.fp8,
+        not settings.model.stored_scheme,
         f"{settings.model.name}'s weights are quantised already. Choose the model without _quant.",
     )
     if args.prompts is not None:
         settings = replace(settings, quant=settings.quant | {"prompts": str(args.prompts)})
-    if scheme == "fp8":  # the release's format holds the other tensors in bf16
-        settings = replace(settings, model=replace(settings.model, dtype="bfloat16"))
+    _, keys = settings.model.quantised(scheme)
+    settings = replace(settings, model=replace(settings.model, dtype=keys.get("dtype", settings.model.dtype)))
     calibration_prompts(settings)
     output = args.output.expanduser()
     _make_folder(output)
@@ -88,4 +84,4 @@ def run(args: argparse.Namespace) -> None:
 
     size = save_quantised(settings, OneProcess().start(settings), output)
     print(f"{output}: {scheme}, {size / 1e6:,.1f} MB. Use it with:")
-    print(*map(_for_shell, _loading_overrides(args.overrides, scheme, output)))
+    print(*map(_for_shell, _loading_overrides(args.overrides, keys, output)))

@@ -17,9 +17,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
+from inference.config.released import upgraded
 from inference.core.resources import bundled
-from inference.core.settings import Component, Settings
-from inference.errors import InputError
+from inference.core.settings import Component, ModelSettings, Settings
+from inference.errors import InputError, require
 
 
 def quoted(text: object) -> str:
@@ -67,11 +68,27 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
     return " ".join(str(error).split())
 
 
+def _imported(key: str, name: str) -> Any:
+    try:
+        return get_object(name)
+    except ImportError as error:
+        raise InputError(f"Cannot import {key}={name}: {error.__cause__ or error}. Is it on PYTHONPATH?") from error
+
+
+def _family(name: str) -> type[ModelSettings]:
+    found = _imported("model.family", name)
+    known = isinstance(found, type) and issubclass(found, ModelSettings)
+    require(known, f"model.family={name} is no family. Name a subclass of ModelSettings.")
+    return cast(type[ModelSettings], found)
+
+
 def to_settings(config: DictConfig) -> Settings:
     """A composed config, checked."""
     try:
-        plain = OmegaConf.to_container(config, resolve=False)
-        settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), plain)))
+        plain = upgraded(OmegaConf.to_container(config, resolve=False))
+        schema = OmegaConf.structured(Settings)
+        schema.model = OmegaConf.structured(_family(config.model.family))
+        settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(schema, plain)))
     except OmegaConfBaseException as error:
         raise InputError(_explain(error, [])) from error
     settings.check()
@@ -91,14 +108,15 @@ def _built(value: Any) -> Any:
     return hydra_instantiate(value, _convert_="all") if is_component else value
 
 
+def target_of(component: Component) -> Any:
+    """The class or function that builds it, for what that declares."""
+    return _imported("_target_", component["_target_"])
+
+
 def instantiate(component: Component, **extra: Any) -> Any:
     """Call the component's `_target_`. Values are already resolved, so text in them stays text."""
     arguments = {key: _built(value) for key, value in component.items() if key != "_target_"}
-    name = component["_target_"]
-    try:
-        target = get_object(name)
-    except ImportError as error:
-        raise InputError(f"Cannot import _target_={name}: {error.__cause__ or error}. Is it on PYTHONPATH?") from error
+    name, target = component["_target_"], target_of(component)
     try:
         inspect.signature(target).bind(**arguments, **extra)
     except TypeError as error:

@@ -1,19 +1,42 @@
-"""What a replacement for the text encoder or the VAE has to do. `Denoiser` is in `run`."""
+"""What a replacement for the text encoder or the VAE has to do. `Denoiser` is in `run`.
 
-from collections.abc import Sequence
-from typing import Protocol
+Either class may also have a static `footprint(settings)`, which `plan` asks before anything is built: a text
+encoder's gives the bytes of its weights, and a VAE's a `CodecFootprint`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 
 class TextEncoder(Protocol):
+    """The first stage."""
+
     def encode(self, prompts: Sequence[str], max_tokens: int) -> list[Tensor]:
         """For each cleaned prompt, rows [tokens, caption channels] without padding."""
 
 
 class VideoCodec(Protocol):
+    """A VAE whose decoder has state also has `stream()`, which returns a `decode` for one video's pieces in turn."""
+
     def encode(self, frames: Tensor) -> Tensor:
-        """Bytes [frames, height, width, 3] to latents [16, frames / 4, height / 8, width / 8]."""
+        """Bytes [frames, height, width, 3] to latents [channels, latent frames, rows, columns]."""
 
     def decode(self, latents: Tensor) -> Tensor:
-        """Latents to bytes, four frames for each latent frame."""
+        """Latents to bytes."""
+
+
+class CodecFootprint(NamedTuple):
+    """A VAE's bytes at some settings."""
+
+    decoder: int = 0
+    encoder: int = 0
+    scratch: int = 0
+    """The most that decoding a chunk holds besides."""
+    state: int = 0
+    """What a stream keeps between chunks."""
+
+
+def decoding_stream(codec: VideoCodec) -> Callable[[Tensor], Tensor]:
+    return codec.stream() if hasattr(codec, "stream") else codec.decode

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -21,10 +21,28 @@ class KV(NamedTuple):
 Attention = Callable[[Tensor, Sequence[KV]], Tensor]
 """Takes queries [heads, tokens, head size] and the visible blocks; returns the queries' shape."""
 
-Pass = Literal["text", "null", "alone", "clean", "clean_text"]
-"""With the prompt, with the null caption, blind to other chunks, and the two kinds of clean run."""
+Pass = str
+"""A run's kind. "text" has the prompt, "null" the null caption, and "alone" is blind to other chunks. "clean" stores
+a finished chunk's K/V, "clean_text" makes them for one step, and "refresh" rewrites those of several chunks."""
+
+Notes = dict[str, Any]
+"""A policy's memory. It is saved with a run's state, so it holds tensors, numbers and lists of them."""
 
 RunKey = tuple[int, Pass]
+
+
+@dataclass(eq=False)
+class Flight:
+    """A chunk that is being denoised."""
+
+    chunk: int
+    """Its index, from the start of the prefix."""
+    latent: Tensor
+    """[channels, frames, rows, columns], fp32."""
+    step: int = 0
+    """How many steps it has taken."""
+    notes: Notes = field(default_factory=dict)
+    """For the reuse policy's own use."""
 
 
 @dataclass(eq=False)
@@ -56,6 +74,10 @@ class Route:
     """The runs whose K/V it sees: from this step, or else from when they last ran."""
     hold: bool = False
     """Keep its K/V for later steps."""
+    frames: tuple[range, ...] | None = None
+    """If given, only these latent frames of `history` are seen."""
+    span: range | None = None
+    """A refresh's own latent frames, which end with its chunk."""
 
     @property
     def key(self) -> RunKey:
@@ -89,6 +111,8 @@ class Heads(NamedTuple):
 
 
 class Cache(Protocol):
+    """What a denoiser's layers hand their queries, keys and values to."""
+
     def attend(self, layer: int, run: Run, heads: Heads, attention: Attention | None) -> Tensor | None:
         """Take in the run's K/V; given `attention`, return its result over all that the run sees."""
 
@@ -97,6 +121,8 @@ class Cache(Protocol):
 
 
 class Denoiser(Protocol):
+    """The middle stage: it takes each run through its layers, calling the cache in each."""
+
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
         """Each run's velocity, shaped like its latent and 0 at tokens left out; None where not needed."""
 

@@ -13,13 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from inference.core.coders import VideoCodec
+from inference.core.coders import VideoCodec, decoding_stream
 from inference.engine.loop import Sampler
 from inference.engine.record import make_record
 from inference.engine.request import Request
 from inference.engine.resume import ResumeFolder
-from inference.families.magi.shape import TIME_FACTOR
-from inference.families.magi.tiling import PIECE_LATENTS
 from inference.planning.check import naming_remedies
 from inference.planning.job import Job
 
@@ -38,6 +36,10 @@ class Generation:
     def __post_init__(self) -> None:
         self._device = self.sampler.noise.device
         self._frames_left = self.request.settings.num_frames
+        self._geometry, self._decode = self.request.settings.geometry, decoding_stream(self.vae)
+        # A causal VAE's latents mean nothing without those before them, so a clip's are kept and decoded too.
+        self._first_latent = 0 if self._geometry.causal_vae else self.request.first_returned
+        self._frames_to_drop = self._geometry.pixel_frames(self.request.first_returned - self._first_latent)
         self._seconds = 0.0
         self._first_frame_seconds: float | None = None
         self._peak_memory = 0
@@ -55,11 +57,13 @@ class Generation:
         self._seconds += time.perf_counter() - started
 
     def _returned(self, chunk: int, latent: Tensor) -> Tensor:
-        return latent[:, max(0, self.request.first_returned - chunk * latent.shape[1]) :]
+        return latent[:, max(0, self._first_latent - chunk * latent.shape[1]) :]
 
     def latents(self) -> Iterator[Tensor]:
-        """Each finished chunk's latents, less the frames of a video prefix."""
+        """Each finished chunk's latents, less the frames of a video prefix unless the VAE is causal."""
         sampler, schedule = self.sampler, self.sampler.schedule
+        if self._first_latent == 0:
+            yield from (given for chunk in range(schedule.prefix_chunks) if (given := sampler.given(chunk)) is not None)
         if self.resume is not None:
             for chunk, latent in self.resume.restore(sampler):
                 yield self._returned(chunk, latent)
@@ -84,16 +88,20 @@ class Generation:
         started, settings = time.perf_counter(), self.request.settings
         if not self._frames_left:
             return np.empty((0, settings.height, settings.width, 3), np.uint8)
-        needed = math.ceil(self._frames_left / (TIME_FACTOR * PIECE_LATENTS)) * PIECE_LATENTS
+        piece, end = self._geometry.decoded_together, self._frames_to_drop + self._frames_left
+        needed = math.ceil(self._geometry.latent_frames(end) / piece) * piece
         with naming_remedies(self.job):
-            frames = self.vae.decode(latent[:, :needed])[: self._frames_left].cpu().numpy()
+            decoded = self._decode(latent[:, :needed])
+        frames = decoded[self._frames_to_drop : end].cpu().numpy()
+        self._frames_to_drop = max(0, self._frames_to_drop - len(decoded))
         self._frames_left -= len(frames)
         self._account(started)
-        self._first_frame_seconds = self._first_frame_seconds or self._seconds
+        if len(frames):
+            self._first_frame_seconds = self._first_frame_seconds or self._seconds
         return frames
 
     def __iter__(self) -> Iterator[NDArray[np.uint8]]:
-        return map(self.decode, self.latents())
+        return filter(len, map(self.decode, self.latents()))
 
     @property
     def stats(self) -> dict[str, Any]:

@@ -5,24 +5,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from inference.checkpoint.files import TensorFiles
-from inference.checkpoint.locate import dit_folder
 from inference.checkpoint.reader import DitReader, Packer
+from inference.core.dit import LayeredDiT
 from inference.core.layout import LinearSpec
 from inference.core.settings import Settings
 from inference.engine.observing import calibrate
 from inference.engine.preparing import prepare, weights_device
 from inference.errors import require
-from inference.families.magi.dit import MagiDiT
 from inference.quant.formats import format_for
 from inference.quant.scheme import Scheme
 from inference.quant.stored import stored_format, write_checkpoint
 
 
 def open_dit(settings: Settings) -> DitReader:
-    model = settings.model
-    files = TensorFiles(dit_folder(model.weights, model.weights_folder))
-    return DitReader(files, model.shape, getattr(torch, model.dtype), stored_format(files, settings))
+    family = settings.family
+    files, layout = family.open_weights(), family.layout
+    assert layout is not None
+    return DitReader(files, layout, getattr(torch, settings.model.dtype), stored_format(files, settings))
 
 
 def _packer(reader: DitReader, scheme: Scheme, settings: Settings, device: torch.device) -> Packer:
@@ -34,7 +33,7 @@ def _packer(reader: DitReader, scheme: Scheme, settings: Settings, device: torch
     return pack
 
 
-def torch_denoiser(settings: Settings, device: torch.device) -> MagiDiT:
+def torch_denoiser(settings: Settings, device: torch.device) -> LayeredDiT:
     """Unquantised weights are quantised as they load, if `quant` asks for it."""
     scheme = format_for(settings)
     reader = open_dit(settings)

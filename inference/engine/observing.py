@@ -13,27 +13,23 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from inference.checkpoint.locate import special_tokens_file
 from inference.checkpoint.reader import DitReader
 from inference.config.compose import instantiate
+from inference.core.dit import LayeredDiT
+from inference.core.family import Inputs
+from inference.core.layout import Layout
 from inference.core.noise import Noise
 from inference.core.settings import Settings
 from inference.engine.loop import Sampler
 from inference.errors import InputError, require
-from inference.families.magi.captions import Captions, SpecialTokens
-from inference.families.magi.cleaning import clean_prompt
-from inference.families.magi.dit import MagiDiT
-from inference.families.magi.layout import fused_linears
-from inference.families.magi.schedule import Schedule
-from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR
-from inference.kv.cache import KVCache
 from inference.kv.compressor import Native
+from inference.planning.job import Job
 from inference.quant.options import CALIBRATION_CHUNKS, calibration_prompts, calibration_settings
 from inference.quant.scheme import InputStatistics
 from inference.reuse.policy import NoReuse
 
 Statistics = dict[str, InputStatistics]
-"""By the module's name in `MagiDiT`."""
+"""By the module's name in the DiT."""
 
 CACHE_FOLDER = "calibration-v1"
 FIRST_SEED = 1 << 40
@@ -67,10 +63,10 @@ def _drop(layer: nn.Module, *_: object) -> None:
     layer.load_state_dict({name: tensor.to("meta") for name, tensor in layer.state_dict().items()}, assign=True)
 
 
-def streamed_dit(reader: DitReader, device: torch.device) -> MagiDiT:
+def streamed_dit(reader: DitReader, device: torch.device) -> LayeredDiT:
     """Reads each layer from the files when its turn comes, and drops it after."""
     dit = reader.empty()
-    reader.fill_ends(dit, device)
+    reader.fill_outer(dit, device)
 
     def fetch(index: int, *_: object) -> None:
         reader.fill_layer(dit, index, device)
@@ -81,30 +77,20 @@ def streamed_dit(reader: DitReader, device: torch.device) -> MagiDiT:
     return dit
 
 
-def _samplers(dit: MagiDiT, settings: Settings, prompts: Sequence[Tensor], device: torch.device) -> list[Sampler]:
-    model, special = settings.model, None
-    if model.flags and model.special_tokens:
-        path = special_tokens_file(model.special_tokens, settings.cache_dir)
-        special = SpecialTokens.read(path, model.shape.caption_channels)
-    schedule = Schedule(model.sampler, settings.num_inference_steps, CALIBRATION_CHUNKS)
-    side, null = settings.height // SPACE_FACTOR, dit.null_caption()
+def _samplers(dit: LayeredDiT, settings: Settings, prompts: Sequence[Tensor], device: torch.device) -> list[Sampler]:
+    job, geometry = Job(settings, NoReuse(), Native(), CALIBRATION_CHUNKS), settings.geometry
+    shape = geometry.latent_shape(geometry.chunk_frames)
     return [
-        Sampler(
-            dit,
-            model.shape,
-            schedule,
-            NoReuse(),
-            KVCache(Native(), settings),
-            Captions([(0, rows)], null, special, model.flags, CALIBRATION_CHUNKS, model.shape.caption_max_length),
-            Noise(FIRST_SEED + index, (LATENT_CHANNELS, model.sampler.chunk_width, side, side), device),
-        )
-        for index, rows in enumerate(prompts or [null])
+        Sampler(job, dit, Inputs([(0, rows)], Noise(FIRST_SEED + index, shape, device)))
+        for index, rows in enumerate(prompts or [dit.null_caption()])
     ]
 
 
-def observe(dit: MagiDiT, settings: Settings, prompts: Sequence[Tensor], device: torch.device) -> Statistics:
+def observe(
+    dit: LayeredDiT, layout: Layout, settings: Settings, prompts: Sequence[Tensor], device: torch.device
+) -> Statistics:
     """One exact clip for each prompt's rows, or one on the null caption if there are none."""
-    observers = {first.module: Observer(first.inputs, device) for first, *_ in fused_linears(dit.shape)}
+    observers = {first.module: Observer(first.inputs, device) for first, *_ in layout.fused()}
     for module, observer in observers.items():
         dit.get_submodule(module).register_forward_pre_hook(observer)
     samplers = _samplers(dit, settings, prompts, device)
@@ -120,11 +106,11 @@ def observe(dit: MagiDiT, settings: Settings, prompts: Sequence[Tensor], device:
 
 def _measure(reader: DitReader, settings: Settings, prompts: Sequence[str], device: torch.device) -> Statistics:
     model = settings.model
-    rows = instantiate(model.text_encoder).encode(prompts, model.shape.caption_max_length) if prompts else []
+    rows = instantiate(model.text_encoder).encode(prompts, settings.geometry.text_rows) if prompts else []
     small = sum(file.stat().st_size for file in reader.files.paths) <= RESIDENT_BYTES
     dit = reader.load(device) if small else streamed_dit(reader, device)
     dit.attention = instantiate(settings.attention)
-    statistics = observe(dit, settings, rows, device)
+    statistics = observe(dit, reader.layout, settings, rows, device)
     for module, inputs in statistics.items():
         require(
             inputs.mean_square.isfinite().all(),
@@ -142,7 +128,7 @@ def _cache_file(reader: DitReader, settings: Settings, prompts: Sequence[str], d
 
 def calibrate(reader: DitReader, settings: Settings, device: torch.device) -> Statistics:
     """Measured once for some weights and `quant` settings, and kept under `cache_dir` for all the schemes."""
-    prompts = [clean_prompt(prompt, settings.model.vocabulary) for prompt in calibration_prompts(settings)]
+    prompts = [settings.family.clean_prompt(prompt) for prompt in calibration_prompts(settings)]
     settings = calibration_settings(settings)
     path = _cache_file(reader, settings, prompts, device)
     if not path.exists():
@@ -160,5 +146,5 @@ def calibrate(reader: DitReader, settings: Settings, device: torch.device) -> St
         named = load_file(path)
     except SafetensorError as error:
         raise InputError(f"The cached calibration {path} is damaged. Delete it.") from error
-    modules = (first.module for first, *_ in fused_linears(reader.shape))
+    modules = (first.module for first, *_ in reader.layout.fused())
     return {module: InputStatistics(named[f"{module}.peak"], named[f"{module}.moments"]) for module in modules}

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from inference.checkpoint.locate import is_remote, special_tokens_file
 from inference.config.compose import compose, instantiate
 from inference.core.coders import TextEncoder, VideoCodec
+from inference.core.family import Inputs
 from inference.core.noise import Noise, draw_whole
 from inference.core.run import Denoiser
 from inference.core.settings import Settings
@@ -20,16 +20,12 @@ from inference.engine.output import Output
 from inference.engine.preparing import check_attention
 from inference.engine.request import Prompt, Request, make_request
 from inference.engine.resume import ResumeFolder
-from inference.engine.stage_cache import Stages
+from inference.engine.stage_cache import StageCache
 from inference.errors import require, require_choice
-from inference.families.magi.captions import Captions, SpecialTokens
-from inference.families.magi.tiling import TiledVAE
-from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
 from inference.parallel.single import OneProcess
 from inference.planning.check import check_fits, naming_remedies, this_machine
 from inference.planning.job import PROMPT_ROWS, Job
-from inference.planning.job import schedule_for as schedule_for
 from inference.reuse.policy import ReusePolicy
 
 
@@ -41,14 +37,14 @@ class Pipeline:
         settings: Settings,
         *,
         overrides: Sequence[str] = (),
-        stages: Stages | None = None,
+        stages: StageCache | None = None,
         reuse: ReusePolicy | None = None,
         kv: KVCompressor | None = None,
         text_encoder: TextEncoder | None = None,
         vae: VideoCodec | None = None,
         denoiser: Denoiser | None = None,
     ) -> None:
-        self.settings, self.overrides, self.stages = settings, tuple(overrides), stages or Stages()
+        self.settings, self.overrides, self.stages = settings, tuple(overrides), stages or StageCache()
         objects = {"reuse": reuse, "kv": kv, "text_encoder": text_encoder, "vae": vae, "denoiser": denoiser}
         self.objects: dict[str, Any] = {name: given for name, given in objects.items() if given is not None}
         self.reuse: ReusePolicy = reuse or instantiate(settings.reuse)
@@ -61,16 +57,7 @@ class Pipeline:
         self.text_encoder = self.parallel.share_text_encoder(text_encoder or self.stages.text_encoder(settings))
         self.vae = self.parallel.share_vae(vae or self.stages.vae(settings))
         self._denoiser = denoiser
-        if not is_remote(settings.model.special_tokens or ""):
-            _ = self._special  # a local file is checked at once; a download waits for the memory check
-
-    @cached_property
-    def _special(self) -> SpecialTokens | None:
-        model = self.settings.model
-        if not (model.flags and model.special_tokens):
-            return None
-        path = special_tokens_file(model.special_tokens, self.settings.cache_dir)
-        return SpecialTokens.read(path, model.shape.caption_channels)
+        settings.family.check_files()
 
     @property
     def denoiser(self) -> Denoiser:
@@ -98,41 +85,43 @@ class Pipeline:
             self.kv,
             chunks,
             request.prefix_length,
-            prompt_rows=PROMPT_ROWS if request.prompt_embeds is None else request.prompt_embeds.shape[1],
-            encodes_text=request.prompt_embeds is None and "text_encoder" not in self.objects,
-            vae=self.vae.shape if uses_vae and isinstance(self.vae, TiledVAE) and "vae" not in self.objects else None,
+            switches=tuple(request.prompt_chunks[1:]),
+            prompt_rows=max((rows.shape[1] for _, rows in request.prompt_embeds), default=PROMPT_ROWS),
+            encodes_text=not request.prompt_embeds and "text_encoder" not in self.objects,
+            uses_vae=uses_vae and "vae" not in self.objects,
             keeps_frames=output == "np",
             on_gpu=self.device.type != "cpu",
             ranks=self.parallel.ranks,
         )
 
-    def _sampler(self, request: Request, job: Job) -> Sampler:
-        settings, model = request.settings, request.settings.model
-        schedule, special = job.schedule, self._special
-        denoiser = self.parallel.share_denoiser(self.denoiser)
-        if request.prompt_embeds is not None:
-            prompts = [(0, request.prompt_embeds[0])]
-        else:
-            rows = self.text_encoder.encode(request.cleaned, model.shape.caption_max_length)
-            prompts = [(request.chunk_at(cue.seconds), row) for cue, row in zip(request.cues, rows, strict=True)]
-        null, width = denoiser.null_caption(), model.sampler.chunk_width
-        captions = Captions(prompts, null, special, model.flags, request.chunks, model.shape.caption_max_length)
+    def encode_prompts(self, prompts: Sequence[str]) -> list[Tensor]:
+        """With one load of the text encoder, which then remembers them: later calls do not load it for these."""
+        family = self.settings.family
+        return self.text_encoder.encode(list(map(family.clean_prompt, prompts)), self.settings.geometry.text_rows)
 
+    def _inputs(self, request: Request) -> Inputs:
+        settings, geometry = request.settings, request.settings.geometry
+        rows = [embeds[0] for _, embeds in request.prompt_embeds]
+        rows = rows or self.text_encoder.encode(request.cleaned, geometry.text_rows)
         prefix = None if request.prefix_latents is None else request.prefix_latents[0].to(self.device, torch.float32)
         if request.pixels is not None:
             prefix = self.vae.encode(torch.tensor(request.pixels, device=self.device))
         whole = None if request.latents is None else request.latents[0]
         if whole is None and settings.whole_noise:
-            whole = draw_whole(settings.seed, request.latent_shape(request.chunks * width), self.device)
-        noise = Noise(settings.seed, request.latent_shape(width), self.device, whole)
-        return Sampler(denoiser, model.shape, schedule, self.reuse, KVCache(self.kv, settings), captions, noise, prefix)
+            whole = draw_whole(settings.seed, request.noise_shape, self.device)
+        shape = geometry.latent_shape(geometry.chunk_frames)
+        noise = Noise(settings.seed, shape, self.device, whole, request.first_noised)
+        return Inputs(list(zip(request.prompt_chunks, rows, strict=True)), noise, prefix, request.renoise)
 
     def _generation(self, request: Request, chunks: int, output: str, resume: ResumeFolder | None = None) -> Generation:
         job = self._job(request, chunks, output)
+        request.settings.family.check_call(job.timeline, request.renoise)
+        job.check()
         if request.settings.check_memory and self.device.type in ("cpu", "cuda") and "denoiser" not in self.objects:
             check_fits(job, this_machine(self.device))
         with naming_remedies(job):
-            sampler = self._sampler(request, job)
+            denoiser = self.parallel.share_denoiser(self.denoiser)
+            sampler = Sampler(job, denoiser, self._inputs(request))
         shown = request.settings.progress and self.parallel.rank == 0
         return Generation(request, job, sampler, self.vae, self.objects, shown, resume)
 

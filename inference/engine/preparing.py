@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from inference.attention.flash import FlashAttention
 from inference.config.compose import instantiate
+from inference.core.dit import LayeredDiT
 from inference.core.settings import Settings
 from inference.errors import require
-from inference.families.magi.block import Project, Update
-from inference.families.magi.dit import MagiDiT
 from inference.kv.compressor import KVCompressor
 
 
@@ -23,7 +21,8 @@ def check_attention(settings: Settings, kv: KVCompressor, device: torch.device) 
         "Use attention=auto, or another kv=.",
     )
     require(
-        not isinstance(attention, FlashAttention) or (device.type == "cuda" and settings.model.dtype == "bfloat16"),
+        not getattr(attention, "needs_gpu_bf16", False)
+        or (device.type == "cuda" and settings.model.dtype == "bfloat16"),
         f"attention=flash needs a GPU and bfloat16, not device={device} and model.dtype={settings.model.dtype}. "
         "Use attention=auto.",
     )
@@ -34,15 +33,14 @@ def weights_device(settings: Settings, device: torch.device) -> torch.device:
     return torch.device("cpu") if settings.offload else device
 
 
-def compile_layers(dit: MagiDiT, backend: Any = "inductor") -> None:
+def compile_layers(dit: LayeredDiT, backend: Any = "inductor") -> None:
     """Weights are inputs of the graphs, so all layers share them; attention and the cache stay outside."""
     dit.batch_values = 0  # one run at a time, so that no shape depends on the number of runs
-    for module in dit.modules():
-        if isinstance(module, Project | Update):
-            module.compile(backend=backend)
+    for module in dit.fusable():
+        module.compile(backend=backend)
 
 
-def stream_layers(dit: MagiDiT, device: torch.device) -> None:
+def stream_layers(dit: LayeredDiT, device: torch.device) -> None:
     """Keep the layers in host memory, and fetch each while the one before it computes."""
     from diffusers.hooks import apply_group_offloading
 
@@ -50,16 +48,16 @@ def stream_layers(dit: MagiDiT, device: torch.device) -> None:
     for module in dit.layers.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, nn.Parameter(buffer, requires_grad=False))
-    # The sampler also uses the ends outside `forward`, so the hooks get a stand-in and the ends stay on the GPU.
-    ends = dit.ends.to(device)
-    dit.add_module("ends", nn.Identity())
+    # The sampler also uses `outer` outside `forward`, so the hooks get a stand-in and it stays on the GPU.
+    outer = dit.outer.to(device)
+    dit.add_module("outer", nn.Identity())
     apply_group_offloading(
         dit, device, num_blocks_per_group=1, use_stream=device.type == "cuda", low_cpu_mem_usage=True
     )
-    dit.ends = ends
+    dit.outer = outer
 
 
-def prepare(dit: MagiDiT, settings: Settings, device: torch.device) -> MagiDiT:
+def prepare(dit: LayeredDiT, settings: Settings, device: torch.device) -> LayeredDiT:
     dit.attention = instantiate(settings.attention)
     if settings.compile:
         compile_layers(dit)

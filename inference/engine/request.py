@@ -13,8 +13,6 @@ from torch import Tensor
 
 from inference.core.settings import Settings
 from inference.errors import MagiflowWarning, require
-from inference.families.magi.cleaning import clean_prompt
-from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR
 from inference.media.image import read_image
 from inference.media.prompts import Cue, check_prompt
 from inference.media.video import read_video_end
@@ -29,18 +27,20 @@ class Request:
     """The pipeline's, with the call's size, steps and seed."""
     cues: tuple[Cue, ...]
     cleaned: tuple[str, ...]
-    prompt_embeds: Tensor | None
+    prompt_embeds: tuple[tuple[float, Tensor], ...]
+    """In place of the cues: the seconds at which each starts, and its rows [1, tokens, channels]."""
     pixels: NDArray[np.uint8] | None
     """The image, or the video's end, as [frames, height, width, 3]."""
     prefix_latents: Tensor | None
     latents: Tensor | None
+    renoise: Tensor | None = None
 
     @property
     def prefix_length(self) -> int:
         """In latent frames."""
         if self.prefix_latents is not None:
             return self.prefix_latents.shape[2]
-        return 0 if self.pixels is None else math.ceil(len(self.pixels) / TIME_FACTOR)
+        return 0 if self.pixels is None else self.settings.geometry.latent_frames(len(self.pixels))
 
     @property
     def first_returned(self) -> int:
@@ -50,25 +50,41 @@ class Request:
 
     @property
     def chunks(self) -> int:
-        return self.settings.chunks_from(self.prefix_length)
-
-    def latent_shape(self, frames: int) -> tuple[int, int, int, int]:
-        return (
-            LATENT_CHANNELS,
-            frames,
-            self.settings.height // SPACE_FACTOR,
-            self.settings.width // SPACE_FACTOR,
+        """With a causal VAE an image is a whole latent frame of the video; otherwise its length is counted after it."""
+        return self.settings.chunks_from(
+            self.first_returned if self.settings.geometry.causal_vae else self.prefix_length
         )
 
-    def chunk_at(self, seconds: float) -> int:
-        """The chunk that starts nearest to this time of the result."""
-        frame = self.first_returned + seconds * self.settings.fps / TIME_FACTOR
-        return math.floor(frame / self.settings.model.sampler.chunk_width + 0.5)
+    @property
+    def first_noised(self) -> int:
+        """The chunk at which whole noise starts."""
+        return 0 if self.settings.family.noises_prefix else self.prefix_length // self.settings.geometry.chunk_frames
+
+    @property
+    def noise_shape(self) -> tuple[int, int, int, int]:
+        geometry = self.settings.geometry
+        return geometry.latent_shape((self.chunks - self.first_noised) * geometry.chunk_frames)
+
+    @property
+    def prompt_seconds(self) -> list[float]:
+        return [cue.seconds for cue in self.cues] or [seconds for seconds, _ in self.prompt_embeds]
+
+    @property
+    def prompt_chunks(self) -> list[int]:
+        """For each prompt, the chunk that starts nearest to its time in the result."""
+        geometry = self.settings.geometry
+        start, lag = geometry.pixel_frames(self.first_returned), geometry.time_factor - geometry.pixel_frames(1)
+        frames = (start + lag + seconds * self.settings.fps for seconds in self.prompt_seconds[1:])
+        first = math.floor(self.first_returned / geometry.chunk_frames + 0.5)
+        return [first, *(math.floor(frame / geometry.chunk_pixel_frames + 0.5) for frame in frames)]
 
     def digest(self) -> str:
         """Of the inputs that are not settings."""
         digest = hashlib.sha256(repr(self.cues).encode())
-        for given in (self.pixels, self.prompt_embeds, self.prefix_latents, self.latents):
+        embeds: list[Any] = [rows for _, rows in self.prompt_embeds] or [None]
+        added = [*embeds[1:], np.array(self.prompt_seconds)] if embeds[1:] else []
+        added += [] if self.renoise is None else [self.renoise]
+        for given in (self.pixels, embeds[0], self.prefix_latents, self.latents, *added):
             array = given.float().cpu().numpy() if isinstance(given, Tensor) else given
             digest.update(b"-" if array is None else array.tobytes())
         return digest.hexdigest()
@@ -82,8 +98,6 @@ def _cues(prompt: Prompt | None) -> tuple[Cue, ...]:
         "prompt is a list of texts. Call once for each, or give (seconds, text) pairs to change it over time.",
     )
     cues = tuple(cue if isinstance(cue, Cue) else Cue(*cue) for cue in prompt)
-    times = [cue.seconds for cue in cues]
-    require(times[:1] == [0] and times == sorted(set(times)), f"The prompts' times {times} must rise from 0.")
     return cues
 
 
@@ -93,36 +107,37 @@ def _pixels(settings: Settings, image: Any, video: Any) -> NDArray[np.uint8] | N
     if video is None:
         return None
     frames = read_video_end(video, settings.prefix_frames, settings.height, settings.width, settings.fps, settings.fit)
-    return frames[len(frames) % TIME_FACTOR :] if len(frames) >= TIME_FACTOR else frames[-1:]
+    return frames[-settings.family.usable_prefix(len(frames)) :]
 
 
 def _check_tensors(request: Request) -> None:
-    channels = request.settings.model.shape.caption_channels
-    if (embeds := request.prompt_embeds) is not None:
+    geometry = request.settings.geometry
+    for _, embeds in request.prompt_embeds:
         require(
-            embeds.ndim == 3 and embeds.shape[::2] == (1, channels) and embeds.shape[1],
-            f"prompt_embeds is {list(embeds.shape)}. Give [1, tokens, {channels}], without padding.",
+            embeds.ndim == 3 and embeds.shape[::2] == (1, geometry.text_channels) and embeds.shape[1],
+            f"prompt_embeds is {list(embeds.shape)}. Give [1, tokens, {geometry.text_channels}], without padding.",
         )
-    total = request.chunks * request.settings.model.sampler.chunk_width
-    for name, tensor, frames in (
-        ("prefix_latents", request.prefix_latents, request.prefix_length),
-        ("latents", request.latents, total),
+    for name, tensor, shape in (
+        ("prefix_latents", request.prefix_latents, geometry.latent_shape(request.prefix_length)),
+        ("latents", request.latents, request.noise_shape),
     ):
         if tensor is not None:
-            wanted = [1, *request.latent_shape(frames)]
+            wanted = [1, *shape]
             require(list(tensor.shape) == wanted, f"{name} is {list(tensor.shape)}. At this size give {wanted}.")
 
 
-def _check_cues(request: Request) -> None:
-    starts = [request.chunk_at(cue.seconds) for cue in request.cues]
-    for cue, start, before in zip(request.cues[1:], starts[1:], starts, strict=False):
+def _check_times(request: Request) -> None:
+    times = request.prompt_seconds
+    require(times[:1] == [0] and times == sorted(set(times)), f"The prompts' times {times} must rise from 0.")
+    starts = request.prompt_chunks
+    for seconds, start, before in zip(times[1:], starts[1:], starts, strict=False):
         require(
             start > before,
-            f"The prompt at {cue.seconds:g} s starts in the same chunk as the one before. Move them apart.",
+            f"The prompt at {seconds:g} s starts in the same chunk as the one before. Move them apart.",
         )
         require(
             start < request.settings.chunks_from(request.first_returned),
-            f"The prompt at {cue.seconds:g} s starts after the video's last chunk. Raise num_frames, or remove it.",
+            f"The prompt at {seconds:g} s starts after the video's last chunk. Raise num_frames, or remove it.",
         )
 
 
@@ -137,8 +152,9 @@ def make_request(
     num_frames: int | None = None,
     num_inference_steps: int | None = None,
     seed: int | None = None,
-    prompt_embeds: Tensor | None = None,
+    prompt_embeds: Tensor | Sequence[tuple[float, Tensor]] | None = None,
     latents: Tensor | None = None,
+    renoise: Tensor | None = None,
     prefix_latents: Tensor | None = None,
 ) -> Request:
     given: dict[str, Any] = {
@@ -165,10 +181,11 @@ def make_request(
     for cue in cues:
         check_prompt(cue.text)
     pixels = _pixels(settings, image, video)
-    cleaned = tuple(clean_prompt(cue.text, settings.model.vocabulary) for cue in cues)
-    request = Request(settings, cues, cleaned, prompt_embeds, pixels, prefix_latents, latents)
+    cleaned = tuple(settings.family.clean_prompt(cue.text) for cue in cues)
+    embeds = [(0.0, prompt_embeds)] if isinstance(prompt_embeds, Tensor) else prompt_embeds or ()
+    request = Request(settings, cues, cleaned, tuple(embeds), pixels, prefix_latents, latents, renoise)
     _check_tensors(request)
-    _check_cues(request)
+    _check_times(request)
     side = settings.model.trained_size
     if side and (settings.height, settings.width) != (side, side):
         message = f"{settings.model.name} draws well only at {side}x{side}, not {settings.width}x{settings.height}."

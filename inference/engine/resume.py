@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inference.config.released import upgraded
 from inference.engine.loop import Sampler
 from inference.engine.request import Request
 from inference.errors import InputError, require
@@ -48,7 +49,7 @@ class ResumeFolder:
                 saved["version"] <= RESUME_VERSION,
                 f"{self.path} is from a newer magiflow. Upgrade to resume.",
             )
-            changed = list(_differences(saved["identity"], self.identity))
+            changed = list(_differences(upgraded(saved["identity"]), self.identity))
             require(
                 not changed,
                 f"{self.path} is from another run: {'; '.join(changed[:3])}. "

@@ -1,7 +1,6 @@
 """The three stages, built from settings and kept for as long as their settings do not change."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from inference.core.run import Denoiser
 from inference.core.settings import Settings
 
 
-class Stages:
+class StageCache:
     """Holds the latest of each stage. Pipelines that share one never load an unchanged stage again."""
 
     def __init__(self) -> None:
@@ -31,8 +30,7 @@ class Stages:
         return self._get("vae", settings.model.vae, lambda: instantiate(settings.model.vae))
 
     def denoiser(self, settings: Settings, device: torch.device) -> Denoiser:
-        model = settings.model
-        weights = model.weights, model.weights_folder, asdict(model.shape), model.dtype, model.fp8
+        weights = settings.model.weights_identity
         running = settings.denoiser, settings.quant, settings.attention, settings.compile, settings.offload
         return self._get(
             "denoiser",

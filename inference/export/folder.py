@@ -1,10 +1,8 @@
 """An exported denoiser's folder, and the settings that it can serve. Nothing here loads torch."""
 
 import json
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from inference.core.settings import Settings
 from inference.core.version import VERSION
@@ -29,16 +27,15 @@ def require_package(name: str) -> None:
 
 def check_exportable(settings: Settings) -> None:
     model, scheme = settings.model, settings.quant["scheme"]
-    require(not model.fp8, f"The FP8 linears of {model.name} have no ONNX form. Choose the model without _quant.")
+    model.onnx_identity()
+    require(
+        not model.stored_scheme, f"The FP8 linears of {model.name} have no ONNX form. Choose the model without _quant."
+    )
     require(scheme == "none", f"The linears of quant={scheme} have no ONNX form. Use quant=none.")
     require(
         model.dtype == "float32",
         f"The ONNX graph is fp32, not model.dtype={model.dtype}. Add model.dtype=float32.",
     )
-
-
-def _identity(settings: Settings) -> dict[str, Any]:
-    return {"distill": settings.model.distill, **asdict(settings.model.shape)}
 
 
 def write_manifest(folder: Path, settings: Settings) -> None:
@@ -47,7 +44,7 @@ def write_manifest(folder: Path, settings: Settings) -> None:
         "version": FORMAT_VERSION,
         "magiflow": VERSION,
         "model": settings.model.name,
-        "network": _identity(settings),
+        "network": settings.model.onnx_identity(),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
@@ -65,7 +62,7 @@ def check_folder(folder: Path, settings: Settings) -> None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"Cannot read {folder / MANIFEST}: {error}. {remedy}") from error
     require(not newer, f"{folder} is from a newer magiflow. Upgrade, or export it again.")
-    wanted = _identity(settings)
+    wanted = settings.model.onnx_identity()
     changed = [f"{key} is {value}, not {wanted.get(key)}" for key, value in network.items() if wanted.get(key) != value]
     require(
         not changed,

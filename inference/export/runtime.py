@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from inference.config.compose import instantiate
+from inference.attention.backends import Auto
+from inference.config.compose import instantiate, target_of
 from inference.core.run import Cache, Heads, Run
 from inference.core.settings import Settings
 from inference.errors import InputError, require
@@ -25,7 +26,6 @@ from inference.export.folder import (
     query_name,
     require_package,
 )
-from inference.families.magi.shape import DitShape
 from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
 from inference.kv.history import History
@@ -59,11 +59,30 @@ def _session(graph: Path, providers: Sequence[str]) -> Any:
         raise InputError(f"ONNX Runtime cannot load {graph}: {error} Export it again.") from error
 
 
+def _checked_folder(settings: Settings, path: str | None) -> Path:
+    check_exportable(settings)
+    check_kv(instantiate(settings.kv))
+    for name, chosen in (
+        ("compile=true", settings.compile is True),
+        ("offload=true", settings.offload),
+        ("A choice of attention=", target_of(settings.attention) is not Auto),
+    ):
+        require(not chosen, f"{name} acts on PyTorch's layers, which denoiser=onnx does not run. Leave it out.")
+    require(path is not None, "denoiser=onnx needs denoiser.path=FOLDER. Write one with: magiflow export -o FOLDER")
+    folder = Path(str(path)).expanduser()
+    check_folder(folder, settings)
+    require_package("onnxruntime")
+    return folder
+
+
 class OnnxDenoiser:
     """The cache stays in PyTorch. A run passes all layers at once, so K/V in flight live for the whole step."""
 
-    def __init__(self, folder: Path, shape: DitShape, device: torch.device, providers: Sequence[str]) -> None:
-        self.shape, self.layers = shape, range(shape.num_layers)
+    attends_through_cache = False
+
+    def __init__(self, settings: Settings, device: torch.device, path: str | None, providers: Sequence[str]) -> None:
+        folder = _checked_folder(settings, path)
+        self.geometry, self.layers = settings.geometry, range(settings.geometry.layers)
         try:
             tensors = load_file(folder / TENSORS, str(device))
         except SafetensorError as error:
@@ -72,14 +91,14 @@ class OnnxDenoiser:
         self._session = _session(folder / GRAPH, providers)
 
     def embed(self, latent: Tensor) -> Tensor:
-        side = self.shape.patch_size
+        side = self.geometry.patch_size
         return rearrange(latent, "c f (h p) (w q) -> (f h w) (p q c)", p=side, q=side) @ self._embedding
 
     def null_caption(self) -> Tensor:
         return self._null
 
     def _past(self, run: Run, cache: KVCache) -> dict[str, Tensor]:
-        nothing = run.latent.new_empty(self.shape.num_query_groups, 0, self.shape.kv_channels)
+        nothing = run.latent.new_empty(self.geometry.kv_heads, 0, self.geometry.head_size)
         past = {}
         for layer in self.layers:
             blocks = cache.visible(layer, run)
@@ -91,7 +110,7 @@ class OnnxDenoiser:
         return past
 
     def _run(self, run: Run, cache: KVCache) -> Tensor | None:
-        whole = math.prod(run.latent.shape[1:]) // self.shape.patch_size**2
+        whole = math.prod(run.latent.shape[1:]) // self.geometry.patch_size**2
         tokens = torch.arange(whole) if run.tokens is None else run.tokens.cpu()
         past = self._past(run, cache)
         length, *others = {tensor.shape[2] for tensor in past.values()}
@@ -111,7 +130,7 @@ class OnnxDenoiser:
         for layer in self.layers:
             queries, keys, values = (part[0] for part in present[3 * layer : 3 * layer + 3])
             cache.attend(layer, run, Heads(queries, keys, values, hidden=keys.new_empty(0)), None)
-        cache.attended_pairs += len(tokens) * int(mask.sum()) * (len(self.layers) - (not run.needs_velocity))
+        cache.tally.attended_pairs += len(tokens) * int(mask.sum()) * (len(self.layers) - (not run.needs_velocity))
         return velocity if run.needs_velocity else None
 
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
@@ -125,17 +144,5 @@ class OnnxDenoiser:
         return velocities
 
 
-def onnx_denoiser(settings: Settings, device: torch.device, path: str | None, providers: Sequence[str]) -> OnnxDenoiser:
-    check_exportable(settings)
-    check_kv(instantiate(settings.kv))
-    for name, chosen in (
-        ("compile=true", settings.compile),
-        ("offload=true", settings.offload),
-        ("A choice of attention=", not settings.attention["_target_"].endswith(".auto")),
-    ):
-        require(not chosen, f"{name} acts on PyTorch's layers, which denoiser=onnx does not run. Leave it out.")
-    require(path is not None, "denoiser=onnx needs denoiser.path=FOLDER. Write one with: magiflow export -o FOLDER")
-    folder = Path(str(path)).expanduser()
-    check_folder(folder, settings)
-    require_package("onnxruntime")
-    return OnnxDenoiser(folder, settings.model.shape, device, providers)
+onnx_denoiser = OnnxDenoiser
+"""The `_target_` of `denoiser=onnx`."""

@@ -1,6 +1,5 @@
 """From a checkpoint to an exported folder, with one layer in memory at a time."""
 
-import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,34 +14,31 @@ from inference.engine.loading import open_dit
 from inference.errors import InputError, require
 from inference.export.builder import Builder
 from inference.export.folder import GRAPH, TENSORS, WEIGHTS, write_manifest
-from inference.export.graph import ChunkRun, embedding
-from inference.families.magi.block import Block
-from inference.families.magi.layout import expected_tensors
+from inference.planning.weights import dit_bytes
 
 HOST = torch.device("cpu")
 
 
 def _write(reader: DitReader, settings: Settings, folder: Path) -> None:
     dit = reader.empty()
-    reader.fill_ends(dit, HOST)
+    reader.fill_outer(dit, HOST)
     with (folder / WEIGHTS).open("wb") as data:
         builder = Builder(data)
-        graph = ChunkRun(builder, dit.ends, settings.model.distill)
-        for block in tqdm(dit.layers, unit="layer", disable=not settings.progress):
-            assert isinstance(block, Block)
-            reader.fill_layer(dit, block.layer, HOST)
+        graph = settings.family.onnx_graph(builder, dit)
+        for layer, block in enumerate(tqdm(dit.layers, unit="layer", disable=not settings.progress)):
+            reader.fill_layer(dit, layer, HOST)
             graph.add_layer(block)
             block.to("meta")
         graph.finish()
     (folder / GRAPH).write_bytes(builder.serialised())
-    (folder / TENSORS).write_bytes(save({"null_caption": dit.null_caption(), "embedding": embedding(dit.ends)}))
+    (folder / TENSORS).write_bytes(save({"null_caption": dit.null_caption(), **graph.tensors}))
     write_manifest(folder, settings)
 
 
 @torch.no_grad()
 def write_export(settings: Settings, output: Path) -> None:
     """Into the empty folder `output`, which stays empty after a failure."""
-    needed = 4 * sum(math.prod(spec.shape) for spec in expected_tensors(settings.model.shape, torch.float32))
+    needed = dit_bytes(settings).total
     free = shutil.disk_usage(output).free
     require(
         needed <= free,

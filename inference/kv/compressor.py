@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from inference.core.settings import Settings
 from inference.errors import require
@@ -41,21 +43,25 @@ class KVCompressor:
         return False
 
     def packing(self, settings: Settings) -> Unpacked:
-        size, dtype = settings.model.shape.kv_channels, getattr(torch, settings.model.dtype)
+        size, dtype = settings.geometry.head_size, getattr(torch, settings.model.dtype)
         return Unpacked(size, dtype) if self.bits is None else Packed(size, dtype, self.bits)
 
     def bytes_for(self, settings: Settings, tokens: int) -> int:
         """What all layers and heads store for so many tokens."""
-        shape, packing = settings.model.shape, self.packing(settings)
-        return shape.num_layers * shape.num_query_groups * (tokens * packing.token_bytes + packing.shared_bytes)
+        geometry, packing = settings.geometry, self.packing(settings)
+        return geometry.layers * geometry.kv_heads * (tokens * packing.token_bytes + packing.shared_bytes)
 
     def history_bytes(self, settings: Settings, chunks: int) -> int:
         """What all layers store when the sampler could read this many finished chunks."""
         return self.bytes_for(settings, chunks * settings.chunk_tokens) if chunks else 0
 
+    def tokens_seen(self, settings: Settings, chunks: NDArray[np.int64], late: NDArray[np.int64]) -> NDArray[np.int64]:
+        """What a head holds of so many finished chunks, the last `late` of them stored with no chunk entering."""
+        return chunks * settings.chunk_tokens
+
     def check(self, settings: Settings) -> None:
         """Raise `InputError` for what cannot work, before any weights load."""
-        size = settings.model.shape.kv_channels
+        size = settings.geometry.head_size
         require(
             self.bits is None or size.bit_count() == 1,
             f"kv.bits={self.bits} needs a head size that is a power of two, not {size}. Set kv.bits=null.",

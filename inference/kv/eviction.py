@@ -1,17 +1,22 @@
 """History within a budget. A method gives each token a score; selecting and gathering are done here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from inference.core.cost import Tally
+from inference.core.geometry import Geometry
 from inference.core.run import KV
 from inference.core.settings import Settings
+from inference.core.site import TokenPositions
 from inference.errors import require, require_choice
 from inference.kv.amount import read_amount
 from inference.kv.compressor import KVCompressor
-from inference.kv.history import History, Segment
+from inference.kv.history import Arrival, History, Segment
 from inference.kv.packing import Parts
 
 
@@ -29,10 +34,21 @@ class Candidates:
     keep: int
     """How many tokens each head will keep."""
     settings: Settings
+    layer: int = 0
+    chunk: int = 0
+    """The chunk that is being stored, whose tokens are the last ones."""
+    step: int = 0
+    """The global step."""
+    tally: Tally = field(default_factory=Tally)
+    """A scorer may add its own work to `tally.flops`."""
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.settings.geometry
 
     @property
     def frame_tokens(self) -> int:
-        return self.settings.chunk_tokens // self.settings.token_grid[0]
+        return self.geometry.frame_tokens
 
 
 def best(scores: Tensor, count: int) -> Tensor:
@@ -65,7 +81,7 @@ class Evicting(KVCompressor):
 
     def query_tokens(self, settings: Settings) -> int:
         """How many queries `score` needs; by default a latent frame's. With 0 it gets None."""
-        return settings.chunk_tokens // settings.token_grid[0]
+        return settings.geometry.frame_tokens
 
     def memory_bytes(self, settings: Settings) -> int:
         """What all layers store besides tokens, once something has been evicted."""
@@ -89,11 +105,16 @@ class Evicting(KVCompressor):
         if chunks * size <= budget:
             return super().history_bytes(settings, chunks)
         # No chunk enters while the last ones in flight finish, so `on_entry` leaves those whole.
-        uncut = min(chunks, settings.model.sampler.window_size - 1) if self.cut == "on_entry" else 0
+        uncut = min(chunks, settings.geometry.chunks_in_flight - 1) if self.cut == "on_entry" else 0
         if (chunks - uncut) * size <= budget:
             return super().history_bytes(settings, chunks)
         after_cuts = self.bytes_for(settings, self.kept_tokens(settings) + uncut * size) + self.memory_bytes(settings)
         return max(after_cuts, super().history_bytes(settings, budget // size))
+
+    def tokens_seen(self, settings: Settings, chunks: NDArray[np.int64], late: NDArray[np.int64]) -> NDArray[np.int64]:
+        uncut, size = late * (self.cut == "on_entry"), settings.chunk_tokens
+        tokens = (chunks - uncut) * size
+        return np.where(tokens > self.budget_tokens(settings), self.kept_tokens(settings), tokens) + uncut * size
 
     def _check_budget(self, settings: Settings) -> None:
         least = self.bytes_for(settings, 1) + self.memory_bytes(settings)
@@ -104,34 +125,51 @@ class Evicting(KVCompressor):
         )
 
     def history(self, layer: int, settings: Settings) -> History:
-        return BoundedHistory(self, settings)
+        return BoundedHistory(self, layer, settings)
 
 
 class BoundedHistory(History):
-    def __init__(self, method: Evicting, settings: Settings) -> None:
+    def __init__(self, method: Evicting, layer: int, settings: Settings) -> None:
         super().__init__(method.packing(settings), method.offload)
-        self.method, self.settings = method, settings
+        self.method, self.layer, self.settings = method, layer, settings
         self.budget, self.keep = method.budget_tokens(settings), method.kept_tokens(settings)
         self.query_tokens = method.query_tokens(settings)
         self.positions = torch.empty(1, 0, dtype=torch.int32)
         """[KV heads, tokens], in host memory, since attention does not read them."""
 
-    def add(self, chunk: int, kv: KV, queries: Tensor | None, entering: bool) -> None:
+    def _positions(self, segment: Segment) -> TokenPositions:
+        size = segment.parts[0].shape[1]
+        if len(segment.chunks) == 1 and size == self.settings.chunk_tokens:
+            return super()._positions(segment)
+        return self.positions[:, :size]  # what a cut left is the first segment
+
+    def add(self, chunk: int, kv: KV, arrival: Arrival) -> None:
         heads, size = kv.keys.shape[:2]
         added = torch.arange(chunk * size, (chunk + 1) * size, dtype=torch.int32)
         self.positions = torch.cat([self.positions.expand(heads, -1), added.expand(heads, -1)], dim=1)
-        if self.positions.shape[1] <= self.budget or not (entering or self.method.cut == "always"):
-            return super().add(chunk, kv, queries, entering)
+        if self.positions.shape[1] <= self.budget or not (arrival.entering or self.method.cut == "always"):
+            return super().add(chunk, kv, arrival)
         self.device = kv.keys.device
         pieces = [*map(self._on_device, self.segments), self.packing.pack(kv)]
-        parts = self._cut([torch.cat(same, dim=1) for same in zip(*pieces, strict=True)], queries)
+        parts = self._cut([torch.cat(same, dim=1) for same in zip(*pieces, strict=True)], chunk, arrival)
         first = self.segments[0].chunks.start if self.segments else chunk
         self.segments = [Segment(range(first, chunk + 1), self._placed(parts))]
 
-    def _cut(self, parts: Parts, queries: Tensor | None) -> Parts:
+    def _cut(self, parts: Parts, chunk: int, arrival: Arrival) -> Parts:
         keys, values, _ = self.packing.unpack(parts)
         positions = self.positions.to(self.device, torch.int64)
-        tokens = Candidates(keys, values, positions, queries, self.keep, self.settings)
+        tokens = Candidates(
+            keys,
+            values,
+            positions,
+            arrival.queries,
+            self.keep,
+            self.settings,
+            self.layer,
+            chunk,
+            arrival.step,
+            arrival.tally,
+        )
         scores = self.method.score(tokens)
         got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
         require(

@@ -11,11 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from inference.core.geometry import Geometry
 from inference.core.resources import bundled
 from inference.core.run import Heads
 from inference.core.settings import Settings
 from inference.errors import InputError, require
-from inference.families.magi.shape import DitShape
 from inference.kv.delta_rule import fold, gating
 from inference.kv.eviction import BoundedHistory, Candidates, Evicting
 from inference.kv.history import History
@@ -37,16 +37,16 @@ class Parameters(NamedTuple):
     out_proj: Tensor
 
     @classmethod
-    def unfitted(cls, shape: DitShape) -> "Parameters":
+    def unfitted(cls, geometry: Geometry) -> "Parameters":
         """Slow decay, and an output of zero: the same as plain eviction."""
-        kv_heads, heads, size = shape.num_query_groups, shape.num_attention_heads, shape.kv_channels
+        kv_heads, heads, size = geometry.kv_heads, geometry.heads, geometry.head_size
         return cls(
-            a_proj=torch.zeros(kv_heads, shape.kv_width),
-            b_proj=torch.zeros(kv_heads, shape.kv_width),
+            a_proj=torch.zeros(kv_heads, kv_heads * size),
+            b_proj=torch.zeros(kv_heads, kv_heads * size),
             b_bias=torch.full((kv_heads, 1), -2.0),
             a_log=torch.full((kv_heads, 1), -6.0),
             dt_bias=torch.zeros(kv_heads, 1),
-            gate_proj=torch.zeros(heads, shape.hidden_size),
+            gate_proj=torch.zeros(heads, geometry.width),
             gate_bias=torch.ones(heads, 1),
             out_proj=torch.zeros(heads, size, size),
         )
@@ -57,14 +57,14 @@ def write_parameters(path: Path, layers: Sequence[Parameters]) -> None:
     save_file(stacked, path, {"format": FORMAT, "version": str(VERSION)})
 
 
-def read_parameters(path: Path, shape: DitShape, layer: int) -> Parameters:
+def read_parameters(path: Path, geometry: Geometry, layer: int) -> Parameters:
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
             require(header.get("format") == FORMAT, f"{path} holds no gated_delta parameters. {REMEDY}")
             require(header.get("version") == str(VERSION), f"{path} is from a newer magiflow. Upgrade to read it.")
             found = [file.get_slice(name) for name in Parameters._fields]
-            wanted = [[shape.num_layers, *tensor.shape] for tensor in Parameters.unfitted(shape)]
+            wanted = [[geometry.layers, *tensor.shape] for tensor in Parameters.unfitted(geometry)]
             require([part.get_shape() for part in found] == wanted, f"{path} has another model's parameters. {REMEDY}")
             return Parameters(*(part[layer].float().clone() for part in found))
     except (OSError, SafetensorError) as error:
@@ -90,30 +90,30 @@ class GatedDelta(Evicting):
         return 0
 
     def memory_bytes(self, settings: Settings) -> int:
-        shape = settings.model.shape
-        return shape.num_layers * shape.num_query_groups * shape.kv_channels**2 * 4
+        geometry = settings.geometry
+        return geometry.layers * geometry.kv_heads * geometry.head_size**2 * 4
 
     def score(self, tokens: Candidates) -> Tensor:
         return tokens.positions
 
     def parameters(self, layer: int, settings: Settings) -> Parameters:
         if self.weights is not None:
-            return read_parameters(Path(str(self.weights)).expanduser(), settings.model.shape, layer)
+            return read_parameters(Path(str(self.weights)).expanduser(), settings.geometry, layer)
         built_in = settings.model.weights == "builtin://nano"
         require(built_in, f"kv=gated_delta has no fitted parameters for {settings.model.weights}. {REMEDY}")
-        return read_parameters(bundled("assets") / "nano" / "gated_delta.safetensors", settings.model.shape, layer)
+        return read_parameters(bundled("assets") / "nano" / "gated_delta.safetensors", settings.geometry, layer)
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
         self.parameters(0, settings)
 
     def history(self, layer: int, settings: Settings) -> History:
-        return FoldingHistory(self, settings, self.parameters(layer, settings))
+        return FoldingHistory(self, layer, settings, self.parameters(layer, settings))
 
 
 class FoldingHistory(BoundedHistory):
-    def __init__(self, method: Evicting, settings: Settings, parameters: Parameters) -> None:
-        super().__init__(method, settings)
+    def __init__(self, method: Evicting, layer: int, settings: Settings, parameters: Parameters) -> None:
+        super().__init__(method, layer, settings)
         self.parameters = parameters
         self.memory: Tensor | None = None
         """[KV heads, head size, head size], fp32. It stays on the device."""

@@ -1,12 +1,17 @@
 """One layer's K/V of finished chunks."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from inference.core.cost import Tally
 from inference.core.run import KV, Heads
+from inference.core.schedule import Retained
+from inference.core.site import TokenPositions
 from inference.kv.offload import Fetch, to_host
 from inference.kv.packing import Parts, Unpacked
 
@@ -23,6 +28,22 @@ class Segment:
 
     def overlaps(self, chunks: range) -> bool:
         return max(self.chunks.start, chunks.start) < min(self.chunks.stop, chunks.stop)
+
+
+@dataclass(frozen=True, eq=False)
+class Arrival:
+    """What is known when a chunk is stored."""
+
+    queries: Tensor | None = None
+    """The last `query_tokens` of the latest run."""
+    entering: bool = True
+    """Whether a new chunk enters at this step."""
+    step: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+
+Spans = Sequence[range] | None
+"""Stretches of token positions, or None for all."""
 
 
 class History:
@@ -42,13 +63,26 @@ class History:
         self.prefetch(segment.chunks)
         return segment.parts if segment.fetch is None else segment.fetch.result()
 
-    def add(self, chunk: int, kv: KV, queries: Tensor | None, entering: bool) -> None:
-        """`queries` are of the latest run. `entering`: a new chunk enters at this step."""
+    def add(self, chunk: int, kv: KV, arrival: Arrival) -> None:
         self.device = kv.keys.device
         self.segments.append(Segment(range(chunk, chunk + 1), self._placed(self.packing.pack(kv))))
 
-    def forget(self, before: int) -> None:
-        self.segments = [segment for segment in self.segments if segment.chunks.stop > before]
+    def rewrite(self, first: int, kv: KV) -> None:
+        """Replace the K/V of those tokens from position `first` on that are still held."""
+        fresh = self.packing.pack(kv)
+        for segment in self.segments:
+            positions = self._positions(segment)
+            if isinstance(positions, range):
+                if positions.stop <= first:
+                    continue
+                positions = torch.arange(positions.start, positions.stop, device=self.device)[None]
+            index = positions.to(self.device)[..., None].long() - first
+            pairs = zip(fresh, self._on_device(segment), strict=True)
+            parts = [torch.where(index >= 0, new.take_along_dim(index.clamp_min(0), 1), old) for new, old in pairs]
+            segment.parts, segment.fetch, segment.opened = self._placed(parts), None, None
+
+    def forget(self, retained: Retained) -> None:
+        self.segments = [segment for segment in self.segments if segment.chunks[-1] in retained]
 
     def prefetch(self, chunks: range) -> None:
         if not self.offload:
@@ -59,14 +93,41 @@ class History:
             if segment.fetch is None and segment.overlaps(chunks):
                 segment.fetch = Fetch(segment.parts, self.device, self._stream)
 
-    def read(self, chunks: range) -> list[KV]:
+    def _positions(self, segment: Segment) -> TokenPositions:
+        size = segment.parts[0].shape[1]
+        return range(segment.chunks.start * size, segment.chunks.stop * size)
+
+    def _seen(self, chunks: range, spans: Spans) -> Iterator[tuple[Segment, slice]]:
+        for segment in filter(lambda segment: segment.overlaps(chunks), self.segments):
+            if spans is None:
+                yield segment, slice(None)
+                continue
+            positions = self._positions(segment)
+            for span in spans:
+                if isinstance(positions, range):
+                    start, stop = (bisect_left(positions, edge) for edge in (span.start, span.stop))
+                else:  # heads hold different tokens: as many as lie in the span for all of them
+                    start, stop = int((positions < span.start).sum(1).max()), int((positions < span.stop).sum(1).min())
+                if start < stop:
+                    yield segment, slice(start, stop)
+
+    def read(self, chunks: range, spans: Spans = None) -> list[KV]:
         """What is kept of these chunks, oldest first. A cut's survivors are seen all together."""
         blocks = []
-        for segment in self.segments:
-            if segment.overlaps(chunks):
-                segment.opened = segment.opened or self.packing.unpack(self._on_device(segment))
-                blocks.append(segment.opened)
+        for segment, tokens in self._seen(chunks, spans):
+            keys, values, bias = segment.opened = segment.opened or self.packing.unpack(self._on_device(segment))
+            part = (
+                None
+                if spans is None
+                else KV(keys[:, tokens], values[:, tokens], None if bias is None else bias[..., tokens])
+            )
+            blocks.append(part or segment.opened)
         return blocks
+
+    def read_positions(self, chunks: range, spans: Spans = None) -> list[TokenPositions]:
+        """Of the blocks that `read` gives."""
+        found = ((self._positions(segment), tokens) for segment, tokens in self._seen(chunks, spans))
+        return [whole[tokens] if isinstance(whole, range) else whole[:, tokens] for whole, tokens in found]
 
     def complete(self, attended: Tensor, heads: Heads) -> Tensor:
         """A run's attention result, plus what the history holds in another form than tokens."""

@@ -108,6 +108,6 @@ class Importance(Evicting):
         importance = F.max_pool1d(received, POOLING_WIDTH, stride=1, padding=POOLING_WIDTH // 2)
         scores = self.mix_lambda * importance - (1 - self.mix_lambda) * redundancy(tokens.keys)
         if self.strategy == "token":
-            return self._weighted(scores - scores.amin(1, keepdim=True), tokens.settings.chunk_tokens)
+            return self._weighted(scores - scores.amin(1, keepdim=True), tokens.geometry.chunk_tokens)
         size = self._size(self.strategy, tokens.settings)
         return scores.unflatten(1, (-1, size)).mean(2).repeat_interleave(size, dim=1)

@@ -51,6 +51,6 @@ class Novelty(Evicting):
         return 0
 
     def score(self, tokens: Candidates) -> Tensor:
-        scores = novelty(tokens.values, tokens.settings.chunk_tokens)
+        scores = novelty(tokens.values, tokens.geometry.chunk_tokens)
         scores[:, scores.shape[1] - int(self.recent * tokens.keep) :] = torch.inf
         return scores

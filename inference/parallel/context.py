@@ -3,17 +3,17 @@
 import atexit
 import os
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from inference.config.compose import instantiate
+from inference.config.compose import instantiate, target_of
 from inference.core.coders import TextEncoder, VideoCodec
 from inference.core.run import Denoiser
 from inference.core.settings import Settings
 from inference.errors import require, require_whole
-from inference.families.magi.tiling import TiledVAE
-from inference.parallel.coders import SharedTextEncoder, SharedVAE
+from inference.parallel.coders import SharedTextEncoder, deal_tiles
 from inference.parallel.group import Group
 from inference.parallel.single import OneProcess, choose_device
 from inference.parallel.ulysses import NEEDS_ALL_HEADS, SharedDenoiser
@@ -68,8 +68,12 @@ class ContextParallel(OneProcess):
 
     def start(self, settings: Settings) -> torch.device:
         require(
-            not settings.denoiser["_target_"].startswith("inference.export."),
+            getattr(target_of(settings.denoiser), "attends_through_cache", True),
             "denoiser=onnx cannot exchange heads inside its graph. Use denoiser=torch, or parallel=none.",
+        )
+        require(
+            settings.family.runs_token_subsets,
+            f"{settings.model.name} cannot divide a chunk's tokens among ranks. Use parallel=none.",
         )
         kv = instantiate(settings.kv)
         require(not kv.reads_hidden, f"The kv method {type(kv).__name__} {NEEDS_ALL_HEADS}")
@@ -77,7 +81,7 @@ class ContextParallel(OneProcess):
         if not dist.is_initialized():
             self._join(device)
         self._group = Group(dist.get_rank(), dist.get_world_size(), device)
-        self._patch_size = settings.model.shape.patch_size
+        self._patch_size = settings.geometry.patch_size
         return device
 
     def agree(self, choice: bool) -> bool:
@@ -90,5 +94,5 @@ class ContextParallel(OneProcess):
         return SharedDenoiser(denoiser, self._group, self._patch_size)
 
     def share_vae(self, vae: VideoCodec) -> VideoCodec:
-        """A user's own VAE has no tiles that we know of, so every rank runs all of it."""
-        return SharedVAE(vae, self._group) if type(vae) is TiledVAE else vae
+        """Every rank runs all of a VAE that cannot deal out its tiles."""
+        return vae.dealing_tiles(partial(deal_tiles, self._group)) if hasattr(vae, "dealing_tiles") else vae

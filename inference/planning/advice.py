@@ -72,7 +72,7 @@ def changes(job: Job, work: Work) -> Iterator[Change]:
         yield Change("kv.offload=true", lambda job: _with_kv(job, offload=True), same_video=True)
     if job.on_gpu and not settings.offload:
         yield Change("offload=true", lambda job: _with(job, offload=True), same_video=True)
-    if job.vae is not None and model.vae["tile_batch"] > 1:
+    if job.uses_vae and model.vae.get("tile_batch", 1) > 1:
         yield _stage("vae", "tile_batch", 1, same_video=True)
     if model.text_encoder.get("device", "cpu") != "cpu":
         yield _stage("text_encoder", "device", "cpu", same_video=True)
@@ -80,9 +80,9 @@ def changes(job: Job, work: Work) -> Iterator[Change]:
         yield _stage("text_encoder", "dtype", "bfloat16", same_video=False)
     if work.history_chunks and job.kv.bits is None:
         yield Change("kv.bits=4", lambda job: _with_kv(job, bits=4))
-    if not model.fp8 and settings.quant["scheme"] == "none":
+    if not model.stored_scheme and settings.quant["scheme"] == "none":
         yield Change("quant=int8", lambda job: _with(job, quant={"scheme": "int8"}))
-    if not model.fp8 and settings.quant["scheme"] != "int4":
+    if not model.stored_scheme and settings.quant["scheme"] != "int4":
         yield Change("quant=int4", lambda job: _with(job, quant={"scheme": "int4"}))
 
 

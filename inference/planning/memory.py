@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from inference.planning.activations import decoding_bytes, head_share, layer_kv_bytes, step_bytes, table_bytes
+from inference.core.coders import CodecFootprint
+from inference.planning.activations import head_share, layer_kv_bytes, step_bytes
 from inference.planning.job import Job
-from inference.planning.weights import dit_bytes, text_encoder_bytes, vae_half_bytes
+from inference.planning.weights import dit_bytes, text_encoder_bytes, vae_footprint
 from inference.planning.work import Work
 
 RUNTIME_BYTES = 400_000_000
@@ -47,11 +48,15 @@ def usable(card_bytes: float) -> float:
 def estimate_memory(job: Job, work: Work) -> Memory:
     settings, model = job.settings, job.settings.model
     dit, text = dit_bytes(settings), text_encoder_bytes(settings) if job.encodes_text else 0
-    decoder = 0 if job.vae is None else vae_half_bytes(job.vae, model.vae["dtype"])
-    encoder = decoder if job.prefix else 0
+    vae = vae_footprint(settings) if job.uses_vae else CodecFootprint()
+    decoder, encoder = vae.decoder + vae.state, vae.encoder if job.prefix else 0
     history = int(job.kv.history_bytes(settings, work.history_chunks) * head_share(job))
-    in_flight = int(work.held_runs * model.shape.num_layers * layer_kv_bytes(job))
-    tables, step, decoding = table_bytes(job), step_bytes(job, work), decoding_bytes(job)
+    in_flight = int(work.held_runs * settings.geometry.layers * layer_kv_bytes(job))
+    tables, step, decoding = (
+        settings.family.cost.table_bytes(job.chunks, job.prompt_rows),
+        step_bytes(job, work),
+        vae.scratch,
+    )
     frames = 2 * settings.num_frames * settings.height * settings.width * 3 * job.keeps_frames
     kept_text = text if model.text_encoder.get("keep_loaded") else 0
 
@@ -62,7 +67,7 @@ def estimate_memory(job: Job, work: Work) -> Memory:
         streamed = sum(dit.layers) if settings.offload else 0
         fetched = LAYERS_ON_GPU * max(dit.layers) if settings.offload else 0
         parked = history if job.kv.offload else 0
-        history_here = history - parked + LAYERS_ON_GPU * parked // model.shape.num_layers
+        history_here = history - parked + LAYERS_ON_GPU * parked // settings.geometry.layers
         gpu_text, gpu_kept = (text, kept_text) if model.text_encoder.get("device", "cpu") != "cpu" else (0, 0)
         moved = streamed + parked
         gpu = dit.total - streamed + max(gpu_text, gpu_kept + fetched + history_here + sampling)

@@ -21,14 +21,14 @@ def _row(name: str, value: str, note: str = "") -> str:
 
 def _work(job: Job, work: Work) -> Iterator[str]:
     yield "Work" if work.runs_exact else "Work, at most: this reuse policy decides from the latents"
-    yield _row("chunk runs", f"{work.chunk_runs:,}")
+    yield _row("chunk runs", f"{work.chunk_runs:,.0f}")
     note = f"{work.attention_flops / work.flops:.0%} attention, for a prompt of {job.prompt_rows} tokens"
     yield _row("DiT", _flops(work.flops), note)
 
 
 def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     settings, encoder = job.settings, job.settings.model.text_encoder
-    scheme = "fp8" if settings.model.fp8 else settings.quant["scheme"]
+    scheme = settings.model.stored_scheme or settings.quant["scheme"]
     precision = settings.model.dtype if scheme == "none" else scheme
     parked = "in host memory" if job.on_gpu and job.kv.offload else ""
     text = f"{encoder.get('dtype')} on {encoder.get('device')}" + ("" if encoder.get("keep_loaded") else ", then freed")
@@ -38,7 +38,7 @@ def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     yield _row("VAE weights", gigabytes(memory.vae), "encoder and decoder" if job.prefix else "the decoder")
     yield _row("K/V, finished chunks", gigabytes(memory.history), parked)
     yield _row("K/V, kept for reuse", gigabytes(memory.in_flight))
-    yield _row("activations", gigabytes(memory.activations), f"up to {work.step_runs} runs a step")
+    yield _row("activations", gigabytes(memory.activations), f"up to {work.step_runs:.0f} runs a step")
     yield _row("decoding", gigabytes(memory.decoding), "between steps, beside the DiT and its K/V")
     if memory.moved:
         yield _row("moved to the GPU", gigabytes(memory.moved), f"at most, in each of {work.passes:,} steps")

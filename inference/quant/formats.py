@@ -16,4 +16,4 @@ def scheme_named(name: str, group_size: int) -> Scheme | None:
 def format_for(settings: Settings) -> Scheme | None:
     """How the DiT will hold its large linears; None if unquantised. Reads no weights."""
     options = quant_options(settings)
-    return scheme_named("fp8" if settings.model.fp8 else options.scheme, options.group_size)
+    return scheme_named(settings.model.stored_scheme or options.scheme, options.group_size)

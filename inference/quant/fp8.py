@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from inference.core.layout import LinearSpec
-from inference.families.magi.shape import DitShape
 from inference.quant.blocks import CPU_PRODUCT_VALUES, by_outputs, by_rows
 from inference.quant.feedback import ErrorFeedback
 from inference.quant.scheme import TINY, InputStatistics, smoothing
@@ -113,8 +112,8 @@ def _quantise(linear: LinearSpec, weight: Tensor, inputs: InputStatistics) -> di
 class Fp8Format:
     name = "fp8"
 
-    def covers(self, linear: LinearSpec, shape: DitShape) -> bool:
-        return 0 < linear.layer < shape.num_layers - 1
+    def covers(self, linear: LinearSpec) -> bool:
+        return not linear.outermost
 
     def tensors(self, linear: LinearSpec) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         scales: dict[str, tuple[int, ...]] = (

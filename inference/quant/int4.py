@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from inference.core.layout import LinearSpec
-from inference.families.magi.shape import DitShape
 from inference.quant.blocks import CPU_PRODUCT_VALUES, by_outputs, by_rows
 from inference.quant.feedback import ErrorFeedback
 from inference.quant.scheme import TINY, InputStatistics, floored, split, stacked
@@ -87,7 +86,7 @@ class Int4Format:
     group_size: int = 64
     name = "int4"
 
-    def covers(self, linear: LinearSpec, shape: DitShape) -> bool:
+    def covers(self, linear: LinearSpec) -> bool:
         return True
 
     def tensors(self, linear: LinearSpec) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from inference.core.layout import LinearSpec
-from inference.families.magi.shape import DitShape
 from inference.quant.blocks import by_outputs, by_rows
 from inference.quant.scheme import TINY, InputStatistics, smoothing, split, stacked
 
@@ -59,7 +58,7 @@ class Int8Linear(nn.Module):
 class Int8Format:
     name = "int8"
 
-    def covers(self, linear: LinearSpec, shape: DitShape) -> bool:
+    def covers(self, linear: LinearSpec) -> bool:
         return True
 
     def tensors(self, linear: LinearSpec) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:

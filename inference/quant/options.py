@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields, replace
 from inference.core.resources import bundled
 from inference.core.settings import MAX_PIXELS, MAX_STEPS, Settings
 from inference.errors import require, require_choice, require_whole
-from inference.families.magi.shape import TIME_FACTOR
 from inference.media.prompts import check_prompt, read_prompts
 
 SCHEMES = ("none", "fp8", "int8", "int4")
@@ -28,9 +27,9 @@ def quant_options(settings: Settings) -> QuantOptions:
         known = key in {field.name for field in fields(QuantOptions)}
         require(known, f"Unknown key 'quant.{key}'. `magiflow config` lists the keys.")
     require_choice("quant.scheme", settings.quant.get("scheme"), SCHEMES)
-    options, shape = QuantOptions(**settings.quant), settings.model.shape
+    options, geometry, stored = QuantOptions(**settings.quant), settings.geometry, settings.model.stored_scheme
     require(
-        options.scheme in ("none", "fp8") or not settings.model.fp8,
+        options.scheme in ("none", stored) or stored is None,
         f"quant={options.scheme} starts from unquantised weights, and {settings.model.name}'s are FP8. "
         "Choose the model without _quant, or leave out quant=.",
     )
@@ -44,8 +43,8 @@ def quant_options(settings: Settings) -> QuantOptions:
         require_whole("quant.size", options.size, 32, math.isqrt(MAX_PIXELS))
         require(options.size % 16 == 0, f"quant.size={options.size} is not a multiple of 16. Use 256, for example.")
     if options.scheme == "int4":
-        require_whole("quant.group_size", options.group_size, 2, shape.hidden_size)
-        common = math.gcd(shape.hidden_size, 2 * shape.query_width, shape.ffn_hidden_size)
+        require_whole("quant.group_size", options.group_size, 2, geometry.width)
+        common = math.gcd(geometry.width, 2 * geometry.heads * geometry.head_size, geometry.mlp_width)
         require(
             common % options.group_size == 0,
             f"quant.group_size={options.group_size} does not divide this model's widths. Use a divisor of {common}.",
@@ -65,12 +64,13 @@ def calibration_prompts(settings: Settings) -> list[str]:
 
 def calibration_settings(settings: Settings) -> Settings:
     """Those of a calibration clip, which owe nothing to the size and steps of the video that is asked for."""
-    options, sampler = quant_options(settings), settings.model.sampler
+    options, geometry = quant_options(settings), settings.geometry
     side = options.size or settings.model.trained_size or CALIBRATION_SIZE
     return replace(
         settings,
         height=side,
         width=side,
-        num_frames=CALIBRATION_CHUNKS * TIME_FACTOR * sampler.chunk_width,
-        num_inference_steps=math.ceil(options.steps / sampler.step_unit) * sampler.step_unit,
+        num_frames=geometry.pixel_frames(CALIBRATION_CHUNKS * geometry.chunk_frames),
+        num_inference_steps=settings.model.accepted_steps(options.steps),
+        alone_run=True,
     )

@@ -3,7 +3,6 @@
 import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,13 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from inference.checkpoint.files import TensorFiles
 from inference.checkpoint.reader import DitReader, Packer
-from inference.core.settings import ModelSettings, Settings
+from inference.core.layout import TensorSource
+from inference.core.settings import Settings
 from inference.errors import InputError, require
-from inference.families.magi.layout import LAYERS, expected_tensors, fused_linears
 from inference.quant.formats import format_for, scheme_named
-from inference.quant.fp8 import Fp8Format
 from inference.quant.options import quant_options
 from inference.quant.scheme import Scheme
 
@@ -26,22 +23,17 @@ STAMP = "magiflow.quant"
 VERSION = 1
 
 
-def _variant(model: ModelSettings) -> str:
-    """Base or distilled, which the name of an FP8 folder does not tell."""
-    return replace(model, fp8=False).weights_folder
-
-
-def stored_format(files: TensorFiles, settings: Settings) -> Scheme | None:
+def stored_format(files: TensorSource, settings: Settings) -> Scheme | None:
     """How the files hold their linears. Refuses settings that ask for another scheme."""
     if STAMP not in files.metadata:
-        return Fp8Format() if settings.model.fp8 else None
+        return format_for(settings) if settings.model.stored_scheme else None
     stamp, model = json.loads(files.metadata[STAMP]), settings.model
     require(
         stamp["version"] == VERSION,
         f"{files.folder} is in version {stamp['version']} of the format, not {VERSION}. Upgrade magiflow.",
     )
     require(
-        stamp["variant"] == _variant(model),
+        stamp["variant"] == model.weights_kind,
         f"{files.folder} was made from {stamp['model']}, whose weights {model.name} cannot use. "
         f"Set model={stamp['model']}.",
     )
@@ -56,16 +48,15 @@ def stored_format(files: TensorFiles, settings: Settings) -> Scheme | None:
 
 def _shards(reader: DitReader, scheme: Scheme, pack: Packer) -> Iterator[dict[str, Tensor]]:
     """What is outside the layers, then each layer."""
-    shape = reader.shape
-    specs = expected_tensors(shape, reader.dtype, scheme)
-    yield {s.name: reader.files.borrow(s.name, s.dtype) for s in specs if not s.name.startswith(LAYERS)}
-    for layer in range(shape.num_layers):
+    layout = reader.layout
+    yield {s.name: reader.files.borrow(s.name, s.dtype) for s in layout.outer_tensors(reader.dtype)}
+    for layer in range(layout.layers):
         tensors: dict[str, Tensor] = {}
-        for fused in fused_linears(shape):
-            if fused[0].layer == layer and scheme.covers(fused[0], shape):
+        for fused in layout.fused([layer]):
+            if scheme.covers(fused[0]):
                 for linear, part in zip(fused, pack(fused), strict=True):
                     tensors |= {f"{linear.name}.{key}": value.cpu().clone() for key, value in part.items()}
-        rest = [s for s in specs if s.name.startswith(f"{LAYERS}.{layer}.") and s.name not in tensors]
+        rest = [s for s in layout.layer_tensors(layer, reader.dtype, scheme) if s.name not in tensors]
         yield tensors | {s.name: reader.files.borrow(s.name, s.dtype) for s in rest}
 
 
@@ -85,15 +76,15 @@ def _write_shards(folder: Path, shards: Iterator[dict[str, Tensor]], count: int,
 
 def write_checkpoint(output: Path, reader: DitReader, scheme: Scheme, pack: Packer, settings: Settings) -> int:
     """Into the existing folder `output`, where it appears whole or not at all. Returns its tensors' bytes."""
-    model, count = settings.model, reader.shape.num_layers + 1
+    model, count = settings.model, reader.layout.layers + 1
     stamp = {
         "version": VERSION,
         "scheme": scheme.name,
         "group_size": quant_options(settings).group_size if scheme.name == "int4" else None,
         "model": model.name,
-        "variant": _variant(model),
+        "variant": model.weights_kind,
     }
-    name = replace(model, fp8=scheme.name == "fp8").weights_folder
+    name = model.quantised(scheme.name)[0]
     shards = tqdm(_shards(reader, scheme, pack), "writing", count, unit="shard", disable=not settings.progress)
     try:
         with tempfile.TemporaryDirectory(prefix="partial-", dir=output) as scratch, torch.no_grad():

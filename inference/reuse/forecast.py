@@ -32,10 +32,12 @@ class Forecast(ReusePolicy):
     def holds_kv(self, clock: Clock) -> bool:
         return not is_nested(self.offsets(clock))
 
+    def fixed_choice(self, step: int, clock: Clock) -> bool:
+        stage, offset = divmod(step, clock.stage_steps)
+        return offset in self.offsets(clock)[stage]
+
     def choose(self, window: Window) -> list[Choice]:
-        offsets = self.offsets(window.clock)
-        places = (divmod(flight.step, window.clock.stage_steps) for flight in window.flights)
-        return [offset in offsets[stage] for stage, offset in places]
+        return [self.fixed_choice(flight.step, window.clock) for flight in window.flights]
 
     def advance(self, flight: Flight, velocity: Tensor | None, clock: Clock) -> Tensor:
         notes, step, latent = flight.notes, flight.step, flight.latent

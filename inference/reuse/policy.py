@@ -2,59 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
-Notes = dict[str, Any]
-"""A policy's memory. It is saved with a run's state, so it holds tensors, numbers and lists of them."""
+from inference.core.cost import Tally
+from inference.core.run import Flight, Notes
+from inference.core.schedule import Clock, ReuseNeeds
+
+__all__ = ["Choice", "Clock", "Flight", "NoReuse", "Notes", "ReusePolicy", "Window"]
 
 Choice = bool | Tensor
 """Run the chunk, skip it, or run the tokens of a boolean mask [frames, token rows, token columns]."""
 
 
 @dataclass(frozen=True)
-class Clock:
-    times: tuple[float, ...]
-    """t at each of a chunk's own steps, and 1 after the last."""
-    stage_steps: int
-    guided: bool
-    jumps: tuple[int, ...] = ()
-    """The own steps at which the guidance changes, so that the velocity is not continuous."""
-
-    @property
-    def steps(self) -> int:
-        return len(self.times) - 1
-
-    def size(self, step: int) -> float:
-        return self.times[step + 1] - self.times[step]
-
-
-@dataclass(eq=False)
-class Flight:
-    """A chunk that is being denoised."""
-
-    chunk: int
-    latent: Tensor
-    step: int = 0
-    notes: Notes = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Window:
-    """What a policy decides on."""
+    """The chunks in flight at one step, and all else that a policy decides on."""
 
     flights: Sequence[Flight]
     """Oldest first."""
     finished: Tensor | None
     """The latent of the chunk before them."""
     step: int
+    """The global step."""
     is_last_step: bool
     clock: Clock
     embed: Callable[[Tensor], Tensor]
+    """From a latent to its tokens [tokens, width] as they enter the first layer."""
     patch_size: int
+    """A token's side, in latent pixels."""
     notes: Notes
     """For what belongs to no single chunk."""
+    tally: Tally = field(default_factory=Tally)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +62,18 @@ class ReusePolicy:
         """Whether a chunk may run while an older one is skipped, so that K/V in flight must be kept."""
         return True
 
+    def fixed_choice(self, step: int, clock: Clock) -> bool | None:
+        """Whether every chunk runs at this own step, for `plan`. None if that depends on the latents."""
+        return None
+
+    def needs(self, clock: Clock) -> ReuseNeeds:
+        return ReuseNeeds(self.clean_runs, self.holds_kv(clock) or not self.clean_runs, self.runs_subsets)
+
+    @property
+    def skips_steps(self) -> bool:
+        """Whether `choose` may return anything but True."""
+        return True
+
     @property
     def runs_subsets(self) -> bool:
         """Whether `choose` may return masks."""
@@ -101,4 +92,11 @@ class NoReuse(ReusePolicy):
         return [True] * len(window.flights)
 
     def holds_kv(self, clock: Clock) -> bool:
+        return False
+
+    def fixed_choice(self, step: int, clock: Clock) -> bool:
+        return True
+
+    @property
+    def skips_steps(self) -> bool:
         return False

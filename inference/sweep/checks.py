@@ -16,7 +16,7 @@ SAMPLED_BYTES = 2**18
 
 
 def _check_setting(setting: Setting, runs_here: bool) -> None:
-    from inference.engine.pipeline import Pipeline, schedule_for
+    from inference.engine.pipeline import Pipeline
     from inference.kv.compressor import KVCompressor
     from inference.reuse.policy import ReusePolicy
 
@@ -24,7 +24,9 @@ def _check_setting(setting: Setting, runs_here: bool) -> None:
     reuse, kv = instantiate(settings.reuse), instantiate(settings.kv)
     require(isinstance(reuse, ReusePolicy), f"reuse={reuse!r} must be a ReusePolicy.")
     require(isinstance(kv, KVCompressor), f"kv={kv!r} must be a KVCompressor.")
-    schedule_for(settings, reuse, kv, chunks=1)
+    from inference.planning.job import Job
+
+    Job(settings, reuse, kv, chunks=1).check()
     if runs_here:
         Pipeline(settings)
 
@@ -74,7 +76,7 @@ def fingerprints(entries: Sequence[Entry]) -> dict[str, str]:
     locations = set()
     for setting in (setting for entry in entries for setting in (entry.setting, entry.reference)):
         model = setting.settings.model
-        variant = f"{model.weights}/{model.weights_folder}"
+        variant = f"{model.weights}/{model.quantised(model.stored_scheme or 'none')[0]}"
         is_parent = model.weights.startswith(BUILTIN) or Path(variant).expanduser().is_dir()
         locations |= {variant if is_parent else model.weights, model.vae.get("path", "")}
     local = (place for place in locations if place and not is_remote(place))

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from inference.engine.pipeline import Pipeline
-from inference.engine.stage_cache import Stages
+from inference.engine.stage_cache import StageCache
 from inference.errors import InputError, MagiflowWarning, require
 from inference.evaluation.metrics import psnr, psnr_by_chunk, ssim
-from inference.families.magi.shape import TIME_FACTOR
 from inference.media.writer import encode_mp4
 from inference.nano.checker import following
 from inference.nano.recall import RecallClip
@@ -38,7 +37,7 @@ class Worker:
     """Keeps the stages from one job to the next."""
 
     def __init__(self, folder: Folder, metrics: Sequence[str]) -> None:
-        self.folder, self.metrics, self.stages = folder, load_metrics(metrics), Stages()
+        self.folder, self.metrics, self.stages = folder, load_metrics(metrics), StageCache()
         self._warm: str | None = None
 
     def run(self, entry: Entry, case: Case) -> Json:
@@ -57,8 +56,8 @@ class Worker:
         """A short call, so that loading, compiling and first-call costs are in no result's seconds."""
         if self._warm != setting.id:
             settings = setting.settings
-            frames = min(settings.num_frames, 2 * TIME_FACTOR * settings.model.sampler.chunk_width)
-            short = replace(settings, num_inference_steps=settings.model.sampler.step_unit, num_frames=frames)
+            frames = min(settings.num_frames, 2 * settings.geometry.chunk_pixel_frames)
+            short = replace(settings, num_inference_steps=settings.model.step_unit, num_frames=frames)
             Pipeline(short, stages=self.stages, reuse=NoReuse())(**_arguments(case))
             self._warm = setting.id
 
@@ -90,7 +89,7 @@ class Worker:
         model = entry.setting.settings.model
         values["psnr"] = psnr(frames, reference)
         values["ssim"] = 1.0 if entry.is_reference else ssim(frames, reference)
-        result["psnr_by_chunk"] = psnr_by_chunk(frames, reference, TIME_FACTOR * model.sampler.chunk_width)
+        result["psnr_by_chunk"] = psnr_by_chunk(frames, reference, entry.setting.settings.geometry.chunk_pixel_frames)
         if case.clip is not None:
             values["recall"] = float(RecallClip(case.clip).recalled(frames))
         elif model.name.startswith("nano"):

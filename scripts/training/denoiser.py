@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from inference.families.magi.dit import FREQUENCIES, Ends, MagiDiT, sinusoid
+from inference.families.magi.dit import FREQUENCIES, MagiDiT, StemAndHead, sinusoid
 from inference.families.magi.shape import NULL_CAPTION_ROWS, DitShape
 from scripts.training.optimiser import Optimiser
 from scripts.training.text import WIDTH
@@ -34,11 +34,11 @@ def bias_of(visible: Tensor) -> Tensor:
     return torch.where(visible, 0.0, -1e4)
 
 
-def conditions(ends: Ends, time: Tensor, flag: Tensor) -> tuple[Tensor, Tensor]:
+def conditions(outer: StemAndHead, time: Tensor, flag: Tensor) -> tuple[Tensor, Tensor]:
     """Each chunk's condition, and a loss that drives the step size's embedding to 0: one set of weights for any δ."""
-    deltas = ends.embed_time(sinusoid(torch.arange(2.0, 34.0, 2)))
+    deltas = outer.embed_time(sinusoid(torch.arange(2.0, 34.0, 2)))
     told = torch.rand(len(time), 1) < 0.6
-    condition = ends.embed_time(sinusoid(time)) + ends.flag(ends.null_rows[-1 - flag.long()])
+    condition = outer.embed_time(sinusoid(time)) + outer.flag(outer.null_rows[-1 - flag.long()])
     return condition + told * deltas[torch.randint(len(deltas), (len(time),))], deltas.square().mean()
 
 
@@ -51,12 +51,12 @@ def new_dit() -> MagiDiT:
             nn.init.zeros_(parameter)
         elif name.endswith("gates.bias"):
             nn.init.constant_(parameter, 0.6)
-    ends = dit.ends
-    ends.bands.requires_grad_(False).copy_(torch.tensor([0.6, 0.23, 0.08, 0.012]))
-    ends.null_rows.requires_grad_(False)
-    ends.null_rows[:NULL_CAPTION_ROWS] = torch.randn(WIDTH)  # equal rows, so training needs only one
-    ends.null_rows[-2:] = torch.randn(2, WIDTH) / 2
-    waves = ends.get_parameter("time.0.weight")
+    outer = dit.outer
+    outer.bands.requires_grad_(False).copy_(torch.tensor([0.6, 0.23, 0.08, 0.012]))
+    outer.null_rows.requires_grad_(False)
+    outer.null_rows[:NULL_CAPTION_ROWS] = torch.randn(WIDTH)  # equal rows, so training needs only one
+    outer.null_rows[-2:] = torch.randn(2, WIDTH) / 2
+    waves = outer.get_parameter("time.0.weight")
     used = (torch.arange(2 * FREQUENCIES) % FREQUENCIES >= FAST_WAVES).float()
     waves.data *= used
     waves.register_hook(lambda gradient: gradient * used)

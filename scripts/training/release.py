@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 
 from inference.checkpoint.files import TensorFiles
-from inference.checkpoint.reader import load_dit, release_tensors
+from inference.checkpoint.reader import DitReader
 from inference.config.compose import compose
-from inference.core.settings import DISTILLED_WEIGHTS
 from inference.families.magi.dit import MagiDiT
+from inference.families.magi.layout import MagiLayout, release_tensors
+from inference.families.magi.settings import DISTILLED_WEIGHTS, MagiSettings
 from inference.families.magi.shape import LATENT_CHANNELS, TIME_FACTOR
 from inference.families.magi.vae import ViTVAE
 from inference.families.magi.vae_files import WEIGHTS
@@ -24,7 +25,9 @@ SPECIAL_ROWS = 19
 
 def read_dit(dit: MagiDiT, root: Path) -> NDArray[np.float16]:
     """Load the folder's weights into `dit`. Returns its special tokens."""
-    stored = load_dit(TensorFiles(root / DISTILLED_WEIGHTS), dit.shape, torch.float32, torch.device("cpu"))
+    stored = DitReader(TensorFiles(root / DISTILLED_WEIGHTS), MagiLayout(dit.shape), torch.float32).load(
+        torch.device("cpu")
+    )
     dit.load_state_dict(stored.state_dict())
     with np.load(root / "special_tokens.npz") as file:
         return np.concatenate([file[name] for name in ("caption_token", "logo_token", "other_tokens")])
@@ -54,6 +57,7 @@ def write_dit(dit: MagiDiT, special: NDArray[np.float16], root: Path, name: str)
 
 def _upstream_config(name: str) -> dict[str, dict[str, object]]:
     settings = compose([f"model={name}"])
+    assert isinstance(settings.model, MagiSettings)
     sampler = asdict(settings.model.sampler)
     engine = {key: sampler.pop(key) for key in ("distill_nearly_clean_chunk_threshold", "shortcut_mode")}
     return {

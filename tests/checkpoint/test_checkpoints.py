@@ -8,14 +8,14 @@ from safetensors.torch import load_file, save_file
 
 from inference import InputError
 from inference.config.compose import compose, quoted
-from inference.families.magi.layout import expected_tensors
+from inference.families.magi.layout import MagiLayout
 from inference.quant.formats import format_for
 
 
 @pytest.mark.parametrize("name", ["4.5B_base", "4.5B_distill_quant", "24B_base", "24B_distill_quant"])
 def test_expected_tensors_are_the_releases(parity, name):
     settings = compose([f"model=magi_{name.lower()}"])
-    specs = expected_tensors(settings.model.shape, torch.bfloat16, format_for(settings))
+    specs = MagiLayout(settings.model.shape).tensors(torch.bfloat16, format_for(settings))
     ours = [f"{s.name}\t{'x'.join(map(str, s.shape))}\t{str(s.dtype).removeprefix('torch.')}" for s in specs]
     assert sorted(ours) == sorted((parity / f"release/{name}.tensors.tsv").read_text().splitlines())
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from inference.cli.main import main
-from inference.core.settings import FLAGS
+from inference.families.magi.settings import FLAGS
 from inference.media.writer import write_video
 
 PROMPT = "A red fox runs through deep snow, then sleeps."

@@ -15,7 +15,7 @@ from inference.checkpoint.files import TensorFiles
 from inference.cli.main import main
 from inference.config.compose import compose, quoted
 from inference.errors import InputError
-from inference.families.magi.layout import expected_tensors
+from inference.families.magi.layout import MagiLayout
 from inference.quant import stored
 from inference.quant.fp8 import Fp8Format
 
@@ -67,7 +67,7 @@ def test_fp8_is_in_the_releases_format(written, parity):
     assert "model.fp8=true" in printed
 
     def layout(*overrides):
-        specs = expected_tensors(compose(overrides).model.shape, torch.bfloat16, Fp8Format())
+        specs = MagiLayout(compose(overrides).model.shape).tensors(torch.bfloat16, Fp8Format())
         return {spec.name: (spec.shape, spec.dtype) for spec in specs}
 
     files = TensorFiles(folder / "inference_weight.fp8.distill")

@@ -83,13 +83,13 @@ def test_offloading_fetches_each_layer_once_a_step(monkeypatch, case, relative_e
     generation = pipe.stream(prompt_embeds=case.tensors["prompt_embeds"], prefix_latents=case.tensors["prefix_latents"])
     steps = count_work(generation.job).passes
     assert [module for module in fetched if isinstance(module, block.Block)] == [*pipe.denoiser.layers] * steps
-    assert pipe.denoiser.ends not in fetched
+    assert pipe.denoiser.outer not in fetched
     assert weights_device(pipe.settings, torch.device("cuda")).type == "cpu"
 
 
 def test_offloading_leaves_no_buffer_to_stay_on_the_gpu(case):
     pipe = case("distill_t2v_fp8").pipeline("num_frames=1", "num_inference_steps=4")
-    dit, prompt = pipe.denoiser, torch.ones(1, 3, pipe.settings.model.shape.caption_channels)
+    dit, prompt = pipe.denoiser, torch.ones(1, 3, pipe.settings.geometry.text_channels)
     names, before = set(dit.state_dict()), pipe(prompt_embeds=prompt).latents
     assert list(dit.layers.buffers())
     stream_layers(dit, torch.device("cpu"))

@@ -5,7 +5,8 @@ import torch
 
 from inference.attention.dense import sdpa_attention
 from inference.config.compose import compose
-from inference.core.run import Heads, Route, Run
+from inference.core.run import Caption, Heads, Route, Run
+from inference.core.schedule import Retained
 from inference.engine.pipeline import Pipeline
 from inference.families.magi.dit import MagiDiT
 from inference.kv.cache import KVCache
@@ -37,7 +38,7 @@ def settings():
 def fitted(settings, tmp_path_factory):
     """A file of random gated_delta parameters for `settings`."""
     generator, path = torch.Generator().manual_seed(0), tmp_path_factory.mktemp("kv") / "fitted.safetensors"
-    start = Parameters.unfitted(settings.model.shape)
+    start = Parameters.unfitted(settings.geometry)
     layers = [Parameters(*(x + 0.2 * torch.randn(x.shape, generator=generator) for x in start)) for _ in range(2)]
     write_parameters(path, layers)
     return str(path)
@@ -49,8 +50,8 @@ def tiny(settings, nano):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         dit = MagiDiT(settings.model.shape).requires_grad_(False)
-        dit.ends.bands.uniform_()
-        dit.ends.null_rows.normal_()
+        dit.outer.bands.uniform_()
+        dit.outer.null_rows.normal_()
     guided = replace(settings.model, distill=False, sampler=replace(settings.model.sampler, cfg_number=3))
 
     def pipeline(kv, reuse=None, three_passes=False):
@@ -81,11 +82,11 @@ class Feeder:
         for _ in range(chunks):
             chunk, heads = len(self.given), self.draw()
             self.given.append(heads)
-            run = Run(Route(chunk, "clean", range(chunk)), None, 1.0, None, None, True, None)
+            run = Run(Route(chunk, "clean", range(chunk)), None, 1.0, None, Caption(torch.empty(0, 1)), True, None)
             for layer in range(len(self.cache.history)):
                 result = self.cache.attend(layer, run, heads, sdpa_attention)
                 self.cache.end_layer(layer)
-            self.cache.end_step(0)
+            self.cache.end_step(Retained())
         return result
 
     def kept(self):

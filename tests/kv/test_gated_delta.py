@@ -48,7 +48,7 @@ def test_blocks_against_the_recurrence(block, decay, relative_error):
 def test_evicted_tokens_are_folded_once_and_read(feeder, fitted, settings):
     fed, plain = feeder(GatedDelta(weights=fitted, budget=0.75)), feeder(Window(budget=0.75))
     fed.store(3), plain.store(3)
-    p = read_parameters(fitted, settings.model.shape, 1)
+    p = read_parameters(fitted, settings.geometry, 1)
     keys, values = (torch.cat([heads[part] for heads in fed.given], 1)[:, :27] for part in (1, 2))
     tokens = values.transpose(0, 1).flatten(1)
     g = -p.a_log.exp() * F.softplus((tokens @ p.a_proj.T).T + p.dt_bias)
@@ -62,7 +62,7 @@ def test_evicted_tokens_are_folded_once_and_read(feeder, fitted, settings):
 
 
 def test_unfitted_it_is_a_window(feeder, settings, tmp_path):
-    write_parameters(tmp_path / "zero.safetensors", [Parameters.unfitted(settings.model.shape)] * 2)
+    write_parameters(tmp_path / "zero.safetensors", [Parameters.unfitted(settings.geometry)] * 2)
     assert torch.equal(feeder(GatedDelta(weights=tmp_path / "zero.safetensors")).store(4), feeder(Window()).store(4))
 
 
@@ -87,7 +87,7 @@ def test_fitting_brings_velocities_nearer_to_full_history(tiny, settings):
     dit, prefix = pipe.denoiser, torch.randn(1, 16, 6, 4, 6, generator=torch.Generator().manual_seed(0))
     example = fit_gated_delta.record(pipe, dit, {"prompt": "a red circle", "prefix_latents": prefix, "num_frames": 8})
     unfitted, fitted = (
-        [Parameters.unfitted(settings.model.shape)] * 2,
+        [Parameters.unfitted(settings.geometry)] * 2,
         fit_gated_delta.fit([example], dit, pipe, [1], 15, 0.1),
     )
     before, after, covered = (

@@ -13,6 +13,7 @@ from inference.kv.cache import KVCache
 from inference.kv.compressor import Full, Native
 from inference.kv.eviction import Evicting, gather
 from inference.kv.gated_delta import GatedDelta
+from inference.kv.history import Arrival
 from inference.kv.importance import UNITS, WEIGHTINGS, Importance
 from inference.kv.novelty import Novelty, novelty
 from inference.kv.window import Window
@@ -102,10 +103,10 @@ def test_storage_is_flat_over_200_chunks(method, bits, feeder):
     fed = feeder(replace(method, bits=bits, budget=1.5))
     fed.store(3)
     early = fed.reachable_bytes(), fed.cache.history_bytes_peak
-    pairs = fed.cache.attended_pairs
+    pairs = fed.cache.tally.attended_pairs
     fed.store(197)
     assert (fed.reachable_bytes(), fed.cache.history_bytes_peak) == early
-    assert fed.cache.attended_pairs - pairs == 197 * 2 * 12 * (18 + 12)
+    assert fed.cache.tally.attended_pairs - pairs == 197 * 2 * 12 * (18 + 12)
 
 
 @pytest.mark.parametrize("method", ["window", "importance", "novelty", "own"], indirect=True)
@@ -114,7 +115,7 @@ def test_heads_are_independent(method, feeder, settings):
     fed.store(5)
     alone = method.history(0, settings)
     for chunk, heads in enumerate(fed.given):
-        alone.add(chunk, heads._replace(keys=heads.keys[1:], values=heads.values[1:]), heads.queries[2:, -6:], True)
+        alone.add(chunk, heads._replace(keys=heads.keys[1:], values=heads.values[1:]), Arrival(heads.queries[2:, -6:]))
     assert torch.equal(alone.positions[0], fed.cache.history[0].positions[1])
 
 

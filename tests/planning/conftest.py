@@ -3,7 +3,6 @@ import math
 import pytest
 
 from inference.config.compose import compose, instantiate
-from inference.families.magi.vae import VaeShape
 from inference.planning.job import Job
 
 
@@ -14,7 +13,7 @@ def job():
     def make(*overrides, **fields):
         settings = compose(overrides)
         chunks = math.ceil(settings.num_frames / (4 * settings.model.sampler.chunk_width))
-        fields = {"vae": VaeShape(), **fields}
+        fields = {"uses_vae": True, **fields}
         return Job(settings, instantiate(settings.reuse), instantiate(settings.kv), chunks, **fields)
 
     return make

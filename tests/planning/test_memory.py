@@ -2,7 +2,6 @@
 
 import weakref
 from dataclasses import replace
-from itertools import groupby
 
 import pytest
 import torch
@@ -10,14 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import T5Config, T5EncoderModel
 
+from inference.config.compose import compose
 from inference.engine.pipeline import Pipeline
 from inference.families.magi.dit import MagiDiT
-from inference.families.magi.layout import expected_tensors, linears
+from inference.families.magi.layout import MagiLayout
+from inference.families.magi.text import T5_XXL_PARAMETERS
 from inference.families.magi.tiling import TiledVAE
 from inference.families.magi.vae import VaeShape, ViTVAE
-from inference.planning.activations import decoding_bytes
 from inference.planning.memory import estimate_memory, usable
-from inference.planning.weights import T5_XXL_PARAMETERS, dit_bytes, text_encoder_bytes, vae_half_bytes
+from inference.planning.weights import dit_bytes, text_encoder_bytes, vae_footprint
 from inference.planning.work import count_work
 from inference.quant.formats import format_for
 
@@ -46,16 +46,15 @@ def empty_dit(settings):
     shape, scheme = settings.model.shape, format_for(settings)
     with torch.device("meta"):
         dit = MagiDiT(shape, torch.bfloat16).requires_grad_(False).bfloat16()
-        for spec in expected_tensors(shape, torch.bfloat16):
+        for spec in MagiLayout(shape).tensors(torch.bfloat16):
             if spec.parameter:
                 parameter = dit.get_parameter(spec.parameter)
                 parameter.data = parameter.data.to(spec.dtype)
-        for module, group in groupby(linears(shape), lambda linear: linear.module):
-            fused = list(group)
-            if scheme and scheme.covers(fused[0], shape):
+        for fused in MagiLayout(shape).fused():
+            if scheme and scheme.covers(fused[0]):
                 described = [scheme.tensors(linear).items() for linear in fused]
                 parts = [{name: torch.empty(size, dtype=dtype) for name, (size, dtype) in one} for one in described]
-                dit.set_submodule(module, scheme.build(parts))
+                dit.set_submodule(fused[0].module, scheme.build(parts))
     return dit
 
 
@@ -74,7 +73,7 @@ def nbytes(module):
 )
 def test_sampling(job, overrides):
     small = ("model.shape.num_layers=2", "num_inference_steps=4", "num_frames=120", "model.flags=[]", "device=meta")
-    planned = job(*overrides, *small, vae=None)
+    planned = job(*overrides, *small, uses_vae=False)
     dit, memory = empty_dit(planned.settings), estimate_memory(planned, count_work(planned))
     pipe = Pipeline(planned.settings, denoiser=dit)
     sampler = pipe.stream(prompt_embeds=torch.zeros(1, planned.prompt_rows, 4096)).sampler
@@ -90,10 +89,10 @@ def test_decoding(job, height, width, batch):
     planned = job("model=magi_4.5b_base", f"height={height}", f"width={width}", f"model.vae.tile_batch={batch}")
     vae = TiledVAE(planned.settings.model.vae["path"], "bfloat16", tile_batch=batch)
     with torch.device("meta"):
-        vae.network = ViTVAE(VaeShape(depth=1)).bfloat16()
+        vae._loaded.append(ViTVAE(VaeShape(depth=1)).bfloat16())
     with torch.inference_mode(), Peak() as tracked:
         vae.decode(torch.empty(16, 6, height // 8, width // 8, device="meta"))
-    assert decoding_bytes(planned) == pytest.approx(tracked.peak, rel=0.15)
+    assert vae_footprint(planned.settings).scratch == pytest.approx(tracked.peak, rel=0.15)
 
 
 def test_weights_of_the_release(job):
@@ -101,7 +100,9 @@ def test_weights_of_the_release(job):
         vae = ViTVAE(VaeShape())
         xxl = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
         t5 = T5EncoderModel(T5Config(**xxl))
-    assert 2 * vae_half_bytes(VaeShape(), "float32") == pytest.approx(nbytes(vae), rel=0.01)
+    assert 2 * vae_footprint(compose(["model=magi_4.5b_base", "model.vae.dtype=float32"])).decoder == pytest.approx(
+        nbytes(vae), rel=0.01
+    )
     assert t5.num_parameters() == T5_XXL_PARAMETERS
     assert dit_bytes(job("model=magi_4.5b_base", "model.dtype=float32").settings).total == 4 * 4_459_898_128
     assert dit_bytes(job("model=magi_24b_base", "model.dtype=float32").settings).total == 4 * 23_899_281_936

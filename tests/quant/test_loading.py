@@ -10,7 +10,7 @@ from inference.core.resources import bundled
 from inference.engine import observing as calibration
 from inference.engine.loading import open_dit
 from inference.errors import InputError
-from inference.families.magi.layout import expected_tensors
+from inference.families.magi.layout import MagiLayout
 from inference.quant.formats import format_for
 from inference.quant.options import calibration_settings
 
@@ -24,7 +24,7 @@ def test_quant_works_on_plain_weights_and_holds_the_planned_bytes(nano, relative
     exact = nano("a blue square moves up", **CLIP).latents
     pipe = nano.variant(f"quant={scheme}", *QUICK)
     assert 0 < relative_error(pipe("a blue square moves up", **CLIP).latents, exact) < limit
-    specs = expected_tensors(pipe.settings.model.shape, torch.float32, format_for(pipe.settings))
+    specs = MagiLayout(pipe.settings.model.shape).tensors(torch.float32, format_for(pipe.settings))
     planned = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
     held = sum(tensor.nbytes for tensor in pipe.denoiser.state_dict().values())
     assert held == pytest.approx(planned, rel=0.01)
@@ -50,7 +50,7 @@ def test_streamed_calibration_holds_one_layer_and_measures_the_same():
 
     for layer in streamed.layers:
         layer.attention.register_forward_pre_hook(count)
-    got, expected = (calibration.observe(dit, settings, [], CPU) for dit in (streamed, reader.load(CPU)))
+    got, expected = (calibration.observe(dit, reader.layout, settings, [], CPU) for dit in (streamed, reader.load(CPU)))
     assert set(held) == {1}
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inference.config.compose import compose
-from inference.families.magi.layout import fused_linears
+from inference.families.magi.layout import MagiLayout
 from inference.quant import blocks
 from inference.quant.feedback import ErrorFeedback
 from inference.quant.fp8 import Fp8Format
@@ -35,7 +35,7 @@ def test_tensors_are_as_declared(problem, scheme):
 @every_scheme
 @pytest.mark.parametrize("model", ["magi_4.5b_base", "magi_24b_base"])
 def test_share_of_bf16s_bytes(scheme, model):
-    for fused in fused_linears(compose([f"model={model}", "model.shape.num_layers=1"]).model.shape):
+    for fused in MagiLayout(compose([f"model={model}", "model.shape.num_layers=1"]).model.shape).fused():
         size = sum(math.prod(shape) * dtype.itemsize for one in fused for shape, dtype in scheme.tensors(one).values())
         assert size / sum(2 * one.inputs * one.outputs for one in fused) <= (0.29 if scheme.name == "int4" else 0.53)
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from inference.core.run import KV, Attention, Cache, Caption, Heads, Run
+from inference.core.dit import Batch
+from inference.core.run import KV, Attention, Cache, Caption, Heads
 from inference.families.magi.rotary import rotate
 from inference.families.magi.shape import DitShape
 
@@ -27,16 +27,6 @@ def _by_slabs(compute: Callable[[slice], Sequence[Tensor]], x: Tensor) -> Sequen
     """`compute` takes some of x's tokens, and returns tensors with the tokens in their last dimension but one."""
     parts = [compute(tokens) for tokens in slabs(*x.shape[1:])]
     return parts[0] if len(parts) == 1 else [torch.cat(alike, dim=-2) for alike in zip(*parts, strict=True)]
-
-
-@dataclass(eq=False)
-class Batch:
-    """Runs of equal length that share the matrix products. Each layer replaces `x`."""
-
-    runs: list[Run]
-    x: Tensor
-    condition: Tensor
-    rotary: Tensor
 
 
 class Norm(nn.LayerNorm):

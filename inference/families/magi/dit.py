@@ -1,15 +1,17 @@
 """MAGI-1's diffusion transformer: a step's runs go in, their velocities come out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from inference.attention.dense import auto_attention
-from inference.core.run import Attention, Cache, Run
-from inference.families.magi.block import Batch, Block, Norm
+from inference.core.dit import Batch, LayeredDiT
+from inference.core.run import Attention, Run
+from inference.families.magi.block import Block, Norm, Project, Update
 from inference.families.magi.rotary import rotary_table
 from inference.families.magi.shape import LATENT_CHANNELS, NULL_CAPTION_ROWS, DitShape
 
@@ -24,7 +26,7 @@ def sinusoid(times: Tensor) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-class Ends(nn.Module):
+class StemAndHead(nn.Module):
     """Everything before the first layer and after the last, all of it in fp32."""
 
     def __init__(self, shape: DitShape, dtype: torch.dtype) -> None:
@@ -46,12 +48,12 @@ class Ends(nn.Module):
 
     def to_patches(self, latent: Tensor) -> Tensor:
         """[channels, frames, rows, columns] to [tokens, patch row x patch column x channel]."""
-        (frames, rows, columns), side = self.grid(latent), self.shape.patch_size
-        return latent.reshape(-1, frames * rows, side, columns, side).permute(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)
+        side = self.shape.patch_size
+        return rearrange(latent, "c f (h p) (w q) -> (f h w) (p q c)", p=side, q=side)
 
     def from_patches(self, patches: Tensor, like: Tensor) -> Tensor:
-        (frames, rows, columns), side = self.grid(like), self.shape.patch_size
-        return patches.reshape(frames * rows, columns, side, side, -1).permute(4, 0, 2, 1, 3).reshape(like.shape)
+        (_, rows, columns), side = self.grid(like), self.shape.patch_size
+        return rearrange(patches, "(f h w) (p q c) -> c f (h p) (w q)", h=rows, w=columns, p=side, q=side)
 
     def embed_patches(self, patches: Tensor) -> Tensor:
         patches = patches * self.shape.x_rescale_factor
@@ -93,42 +95,45 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
     return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
 
 
-class MagiDiT(nn.Module):
-    """Goes layer by layer, and run by run inside a layer, so K/V in flight live for one layer only."""
+class MagiDiT(LayeredDiT):
+    outer: StemAndHead
 
     def __init__(
         self, shape: DitShape, dtype: torch.dtype = torch.float32, attention: Attention = auto_attention
     ) -> None:
         super().__init__()
         self.shape, self.attention, self.batch_values = shape, attention, BATCH_VALUES
-        self.ends = Ends(shape, dtype)
+        self.outer = StemAndHead(shape, dtype)
         self.layers = nn.ModuleList(Block(shape, layer) for layer in range(shape.num_layers))
 
+    def fusable(self) -> Iterator[nn.Module]:
+        return (module for module in self.modules() if isinstance(module, Project | Update))
+
     def embed(self, latent: Tensor) -> Tensor:
-        return self.ends.embed_patches(self.ends.to_patches(latent))
+        return self.outer.embed_patches(self.outer.to_patches(latent))
 
     def null_caption(self) -> Tensor:
-        return self.ends.null_rows[:NULL_CAPTION_ROWS]
+        return self.outer.null_rows[:NULL_CAPTION_ROWS]
 
     def batches(self, runs: Sequence[Run]) -> list[Batch]:
         """The runs as they enter the first layer, in order."""
-        patches = [_chosen(self.ends.to_patches(run.latent), run) for run in runs]
+        patches = [_chosen(self.outer.to_patches(run.latent), run) for run in runs]
         groups: list[list[int]] = []
         for index, (run, tokens) in enumerate(zip(runs, patches, strict=True)):
             if run.caption.embedded is None:
-                run.caption.embedded = self.ends.embed_caption(run.caption.rows)
+                run.caption.embedded = self.outer.embed_caption(run.caption.rows)
             fits = bool(groups) and (len(groups[-1]) + 1) * len(tokens) * self.shape.hidden_size <= self.batch_values
             if fits and len(patches[index - 1]) == len(tokens):
                 groups[-1].append(index)
             else:
                 groups.append([index])
-        conditions = self.ends.conditions(runs)
+        conditions = self.outer.conditions(runs)
         return [
             Batch(
                 runs=[runs[index] for index in group],
-                x=self.ends.embed_patches(torch.stack([patches[index] for index in group])).to(self.ends.dtype),
+                x=self.outer.embed_patches(torch.stack([patches[index] for index in group])).to(self.outer.dtype),
                 condition=conditions[group[0] : group[-1] + 1],
-                rotary=_stacked([_chosen(self.ends.rotary(runs[index]), runs[index]) for index in group]),
+                rotary=_stacked([_chosen(self.outer.rotary(runs[index]), runs[index]) for index in group]),
             )
             for group in groups
         ]
@@ -137,15 +142,9 @@ class MagiDiT(nn.Module):
         """What `forward` returns, from batches that have left the last layer."""
         found: dict[Run, Tensor] = {}
         for batch in filter(lambda batch: batch.runs, batches):
-            for run, patches in zip(batch.runs, self.ends.output(batch.x), strict=True):
+            for run, patches in zip(batch.runs, self.outer.output(batch.x), strict=True):
                 if run.tokens is not None:
-                    whole = patches.new_zeros(math.prod(self.ends.grid(run.latent)), patches.shape[1])
+                    whole = patches.new_zeros(math.prod(self.outer.grid(run.latent)), patches.shape[1])
                     patches = whole.index_copy(0, run.tokens, patches)
-                found[run] = self.ends.from_patches(patches, run.latent)
+                found[run] = self.outer.from_patches(patches, run.latent)
         return [found.get(run) for run in runs]
-
-    def forward(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
-        batches = self.batches(runs)
-        for layer in self.layers:
-            layer(batches, cache, self.attention)
-        return self.velocities(runs, batches)

@@ -2,29 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from inference.core.run import Pass, Route, RunKey
-from inference.families.magi.schedule import Schedule
+from inference.core.schedule import Clock, Planned, ReuseNeeds
+from inference.families.magi.schedule import MagiSchedule
 
 ALONE_WEIGHT = 0.3
 
 
-class Planned(NamedTuple):
-    route: Route
-    weight: float
-
-
-@dataclass(frozen=True)
-class Keeping:
-    """What a reuse policy asks of the runs."""
-
-    clean_runs: bool = True
-    holds_kv: bool = False
-    runs_subsets: bool = False
-
-
-def pass_weights(schedule: Schedule, step: int, chunk: int) -> dict[Pass, float]:
+def pass_weights(schedule: MagiSchedule, step: int, chunk: int) -> dict[Pass, float]:
     sampler, own = schedule.sampler, step - schedule.entry(chunk)
     time = schedule.times[own]
     weights: dict[Pass, float]
@@ -42,33 +28,29 @@ def pass_weights(schedule: Schedule, step: int, chunk: int) -> dict[Pass, float]
     return weights
 
 
-def guidance_jumps(schedule: Schedule) -> tuple[int, ...]:
+def guidance_jumps(schedule: MagiSchedule) -> tuple[int, ...]:
     """The own steps at which the passes' weights change, for a chunk in the middle of a video."""
     chunk = schedule.prefix_chunks + schedule.sampler.window_size
     weights = [pass_weights(schedule, schedule.entry(chunk) + own, chunk) for own in range(schedule.steps)]
     return tuple(own for own in range(1, schedule.steps) if weights[own] != weights[own - 1])
 
 
-def clean_route(schedule: Schedule, chunk: int, kind: Pass = "clean") -> Route:
-    return Route(chunk, kind, history=range(schedule.oldest_seen_clean(chunk), chunk))
-
-
-def _route(schedule: Schedule, step: int, chunk: int, kind: Pass, keeping: Keeping) -> Route:
+def _route(schedule: MagiSchedule, step: int, chunk: int, kind: Pass, needs: ReuseNeeds) -> Route:
     if kind == "alone":
-        return Route(chunk, kind, hold=keeping.runs_subsets)
+        return Route(chunk, kind, hold=needs.runs_subsets)
     oldest, first = schedule.oldest_seen(chunk, step - schedule.entry(chunk)), schedule.in_flight(step).start
     neighbours: list[RunKey] = [(other, kind) for other in range(max(oldest, first), chunk)]
     finished = schedule.just_finished(step)
-    if schedule.guided and kind == "text" and keeping.clean_runs and finished is not None and finished >= oldest:
+    if schedule.guided and kind == "text" and needs.clean_runs and finished is not None and finished >= oldest:
         first, neighbours = finished, [(finished, "clean_text"), *neighbours]
-    hold = keeping.runs_subsets or (keeping.holds_kv and chunk < schedule.chunks - 1)
+    hold = needs.runs_subsets or (needs.holds_kv and chunk < schedule.chunks - 1)
     return Route(chunk, kind, range(oldest, first), tuple(neighbours), hold)
 
 
-def plan_step(schedule: Schedule, step: int, running: Collection[int], keeping: Keeping) -> list[Planned]:
+def plan_step(schedule: MagiSchedule, step: int, running: Collection[int], needs: ReuseNeeds) -> list[Planned]:
     """Runs for the chunks in `running`, and the clean runs that are due. None is made that nothing uses."""
     weights = {chunk: pass_weights(schedule, step, chunk) for chunk in sorted(running)}
-    finished = schedule.just_finished(step) if keeping.clean_runs else None
+    finished = schedule.just_finished(step) if needs.clean_runs else None
     # With guidance, the prompt's pass sees a clean run of its own, so it goes before the stored one.
     order: tuple[Pass, ...] = ("clean", "text", "alone")
     if schedule.guided:
@@ -76,9 +58,9 @@ def plan_step(schedule: Schedule, step: int, running: Collection[int], keeping: 
     candidates = []
     for kind in order:
         if kind not in ("clean", "clean_text"):
-            candidates += [Planned(_route(schedule, step, c, kind, keeping), w[kind]) for c, w in weights.items()]
+            candidates += [Planned(_route(schedule, step, c, kind, needs), w[kind]) for c, w in weights.items()]
         elif finished is not None:
-            candidates.append(Planned(clean_route(schedule, finished, kind), 0.0))
+            candidates.append(Planned(schedule.route(finished, kind), 0.0))
 
     kept: list[Planned] = []
     read: set[RunKey] = set()
@@ -89,3 +71,13 @@ def plan_step(schedule: Schedule, step: int, running: Collection[int], keeping: 
             kept.append(Planned(route, weight))
             read.update(route.neighbours)
     return kept[::-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuidedSchedule(MagiSchedule):
+    @property
+    def clock(self) -> Clock:
+        return Clock(self.times, self.stage_steps, self.guided, guidance_jumps(self))
+
+    def plan(self, step: int, running: Collection[int], needs: ReuseNeeds) -> list[Planned]:
+        return plan_step(self, step, running, needs)

@@ -1,36 +1,15 @@
 """The tensors of a DiT checkpoint in the release's layout, and where each goes in `MagiDiT`."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterator, Mapping
 
 import torch
+from torch import Tensor
 
-from inference.core.layout import LinearFormat, LinearSpec, TensorSpec
+from inference.core.layout import Layout, LinearSpec, Stored, TensorSpec
+from inference.families.magi.dit import MagiDiT
 from inference.families.magi.shape import DitShape
 
 LAYERS = "videodit_blocks.layers"
-
-
-def linears(shape: DitShape) -> Iterator[LinearSpec]:
-    width, queries, kv = shape.hidden_size, shape.query_width, shape.kv_width
-    for layer in range(shape.num_layers):
-        for name, outputs, inputs, module, follows_norm in (
-            ("self_attention.linear_qkv.q", queries, width, "attention.project.qkv", True),
-            ("self_attention.linear_qkv.qx", queries, width, "attention.project.qkv", True),
-            ("self_attention.linear_qkv.k", kv, width, "attention.project.qkv", True),
-            ("self_attention.linear_qkv.v", kv, width, "attention.project.qkv", True),
-            ("self_attention.linear_proj", width, 2 * queries, "update.proj", False),
-            ("mlp.linear_fc1", shape.fc1_width, width, "update.fc1", True),
-            ("mlp.linear_fc2", width, shape.ffn_hidden_size, "update.fc2", False),
-        ):
-            yield LinearSpec(
-                f"{LAYERS}.{layer}.{name}", layer, outputs, inputs, f"layers.{layer}.{module}", follows_norm
-            )
-
-
-def fused_linears(shape: DitShape) -> Iterator[list[LinearSpec]]:
-    """The linears of each of `MagiDiT`'s large modules."""
-    return (list(group) for _, group in groupby(linears(shape), lambda linear: linear.module))
 
 
 def _affine(name: str, module: str, shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[TensorSpec]:
@@ -38,7 +17,7 @@ def _affine(name: str, module: str, shape: tuple[int, ...], dtype: torch.dtype) 
     yield TensorSpec(f"{name}.bias", shape[:1], dtype, f"{module}.bias")
 
 
-def _ends(shape: DitShape) -> Iterator[TensorSpec]:
+def _outer(shape: DitShape) -> Iterator[TensorSpec]:
     width, condition, text, side = (
         shape.hidden_size,
         shape.condition_width,
@@ -51,7 +30,7 @@ def _ends(shape: DitShape) -> Iterator[TensorSpec]:
         ("rope.bands", (shape.kv_channels // 8,), "bands"),
         ("final_linear.linear.weight", (side * side * shape.channels, width), "final.weight"),
     ):
-        yield TensorSpec(name, size, torch.float32, f"ends.{parameter}")
+        yield TensorSpec(name, size, torch.float32, f"outer.{parameter}")
     for name, weight, module in (
         ("t_embedder.mlp.0", (condition, 256), "time.0"),
         ("t_embedder.mlp.2", (condition, condition), "time.2"),
@@ -59,7 +38,7 @@ def _ends(shape: DitShape) -> Iterator[TensorSpec]:
         ("y_embedder.y_proj_adaln.0", (condition, text), "flag"),
         ("videodit_blocks.final_layernorm", (width,), "final_norm"),
     ):
-        yield from _affine(name, f"ends.{module}", weight, torch.float32)
+        yield from _affine(name, f"outer.{module}", weight, torch.float32)
 
 
 def _layer(shape: DitShape, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
@@ -84,13 +63,58 @@ def _layer(shape: DitShape, layer: int, dtype: torch.dtype) -> Iterator[TensorSp
         yield from _affine(f"{LAYERS}.{layer}.{name}", f"layers.{layer}.{module}", weight, working)
 
 
-def expected_tensors(shape: DitShape, dtype: torch.dtype, quantised: LinearFormat | None = None) -> list[TensorSpec]:
-    specs = list(_ends(shape))
-    for layer in range(shape.num_layers):
-        specs += _layer(shape, layer, dtype)
-    for linear in linears(shape):
-        packed = quantised is not None and quantised.covers(linear, shape)
-        plain = {"weight": ((linear.outputs, linear.inputs), dtype)}
-        tensors = quantised.tensors(linear) if quantised and packed else plain
-        specs += [TensorSpec(f"{linear.name}.{part}", *described) for part, described in tensors.items()]
-    return specs
+def describe(stored: Mapping[str, Stored]) -> str:
+    if any(name.startswith(f"{LAYERS}.self_attention") for name in stored):
+        return "the MAGI-1.1 24B checkpoint, whose stacked layers are packed in a way that is not public"
+    if "x_embedder.weight" in stored:
+        layers = len({name.split(".")[2] for name in stored if name.startswith(LAYERS)})
+        width = stored["x_embedder.weight"].shape[0]
+        size = {(34, 3072): "the 4.5B", (48, 6144): "the 24B"}.get((layers, width), "a MAGI-1")
+        dtypes = {tensor.dtype for tensor in stored.values()}
+        precision = "FP8" if "F8_E4M3" in dtypes else "integer" if dtypes & {"I8", "U8"} else "unquantised"
+        return f"{size} DiT with {layers} layers of width {width} and {precision} linears"
+    if "decoder.proj_in.weight" in stored:
+        return f"a VAE of width {stored['decoder.proj_in.weight'].shape[0]}"
+    return "a T5 text encoder" if "shared.weight" in stored else "no MAGI-1 checkpoint"
+
+
+class MagiLayout(Layout):
+    def __init__(self, shape: DitShape) -> None:
+        self.shape, self.layers = shape, shape.num_layers
+
+    def empty(self, dtype: torch.dtype) -> MagiDiT:
+        return MagiDiT(self.shape, dtype)
+
+    def outer_tensors(self, dtype: torch.dtype) -> Iterator[TensorSpec]:
+        return _outer(self.shape)
+
+    def small_tensors(self, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
+        return _layer(self.shape, layer, dtype)
+
+    def linears(self, layer: int) -> Iterator[LinearSpec]:
+        shape, outermost = self.shape, layer in (0, self.layers - 1)
+        width, queries, kv = shape.hidden_size, shape.query_width, shape.kv_width
+        for name, outputs, inputs, module, follows_norm in (
+            ("self_attention.linear_qkv.q", queries, width, "attention.project.qkv", True),
+            ("self_attention.linear_qkv.qx", queries, width, "attention.project.qkv", True),
+            ("self_attention.linear_qkv.k", kv, width, "attention.project.qkv", True),
+            ("self_attention.linear_qkv.v", kv, width, "attention.project.qkv", True),
+            ("self_attention.linear_proj", width, 2 * queries, "update.proj", False),
+            ("mlp.linear_fc1", shape.fc1_width, width, "update.fc1", True),
+            ("mlp.linear_fc2", width, shape.ffn_hidden_size, "update.fc2", False),
+        ):
+            name, module = f"{LAYERS}.{layer}.{name}", f"layers.{layer}.{module}"
+            yield LinearSpec(name, layer, outputs, inputs, module, follows_norm, outermost)
+
+    def describe(self, stored: Mapping[str, Stored]) -> str:
+        return describe(stored)
+
+
+def release_tensors(state: Mapping[str, Tensor], shape: DitShape) -> dict[str, Tensor]:
+    """An unquantised `MagiDiT`'s state under the release's names."""
+    layout = MagiLayout(shape)
+    tensors = {s.name: state[s.parameter] for s in layout.tensors(torch.float32) if s.parameter}
+    for fused in layout.fused():
+        weights = state[f"{fused[0].module}.weight"].split([linear.outputs for linear in fused])
+        tensors |= {f"{linear.name}.weight": weight.clone() for linear, weight in zip(fused, weights, strict=True)}
+    return tensors

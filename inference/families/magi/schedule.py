@@ -1,25 +1,23 @@
-"""Which chunks are in flight at each step, at what time, and how far back each one sees."""
+"""MAGI-1's times, and how far back each chunk sees."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
-from inference.core.settings import SamplerSettings
+from inference.core.run import Route, RunKey
+from inference.core.schedule import Retained, Schedule
+from inference.families.magi.settings import SamplerSettings
 
 UNEVEN_STEPS = 12
 PREFIX_REACH = 8
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Chunks are numbered from the start of the prefix. `step` is global; `own` counts from a chunk's entry."""
-
+@dataclass(frozen=True, kw_only=True)
+class MagiSchedule(Schedule):
     sampler: SamplerSettings
-    steps: int
-    chunks: int
-    prefix_chunks: int = 0
     sees_all: bool = False
     """Whether the reach list gives way to all the history that is kept."""
     alone_run: bool = True
@@ -29,12 +27,8 @@ class Schedule:
         return self.sampler.cfg_number == 3
 
     @property
-    def stage_steps(self) -> int:
-        return self.steps // self.sampler.window_size
-
-    @property
-    def total_steps(self) -> int:
-        return self.entry(self.chunks - 1) + self.steps
+    def reach(self) -> int | None:
+        return max(*self._reaches, self.sampler.clean_chunk_kvrange) if self._reaches else None
 
     @property
     def _reaches(self) -> list[int]:
@@ -56,18 +50,6 @@ class Schedule:
         if self.guided:
             return None
         return 8 / self._strides[step % self.stage_steps % 3] if self.steps == UNEVEN_STEPS else self.steps / 2
-
-    def entry(self, chunk: int) -> int:
-        return (chunk - self.prefix_chunks) * self.stage_steps
-
-    def in_flight(self, step: int) -> range:
-        youngest = self.prefix_chunks + step // self.stage_steps
-        return range(max(self.prefix_chunks, youngest - self.sampler.window_size + 1), min(self.chunks, youngest + 1))
-
-    def just_finished(self, step: int) -> int | None:
-        """The generated chunk whose last step was the one before."""
-        stages, offset = divmod(step - self.steps, self.stage_steps)
-        return self.prefix_chunks + stages if stages >= 0 and offset == 0 else None
 
     def oldest_seen(self, chunk: int, own: int) -> int:
         reaches = self._reaches
@@ -93,9 +75,24 @@ class Schedule:
                 needed.append(self.oldest_seen_clean(chunk))
         return min(needed)
 
-    def prefix_runs(self) -> range:
-        """The prefix chunks whose K/V anything reads, at first or at second hand."""
-        first = self.oldest_needed(0)
+    def retained(self, step: int) -> Retained:
+        return Retained(self.oldest_needed(step))
+
+    def retained_after(self, step: int) -> Retained:
+        first, finished = self.oldest_needed(step + 1), self.just_finished(step + 1)
+        return Retained(first if finished is None else min(first, self.oldest_seen_clean(finished)))
+
+    def route(self, chunk: int, kind: str) -> Route:
+        """Of a clean run."""
+        return Route(chunk, kind, history=range(self.oldest_seen_clean(chunk), chunk))
+
+    def prefix_plan(self) -> Iterator[tuple[Route, Retained]]:
+        """For the prefix chunks whose K/V anything reads, at first or at second hand."""
+        needed = first = self.oldest_needed(0)
         while first < self.prefix_chunks and self.oldest_seen_clean(first) < first:
             first = self.oldest_seen_clean(first)
-        return range(first, self.prefix_chunks)
+        for chunk in range(first, self.prefix_chunks):
+            yield self.route(chunk, "clean"), Retained(min(needed, self.oldest_seen_clean(chunk + 1)))
+
+    def stand_in(self, chunk: int) -> RunKey:
+        return chunk, "null" if self.guided else "text"

@@ -6,6 +6,8 @@ LATENT_CHANNELS = 16
 SPACE_FACTOR = 8
 TIME_FACTOR = 4
 NULL_CAPTION_ROWS = 50
+PIECE_LATENTS = 3
+"""The latent frames that the VAE codes together."""
 
 
 @dataclass
@@ -47,14 +49,3 @@ class DitShape:
     @property
     def fc1_width(self) -> int:
         return self.ffn_hidden_size * (2 if self.gated_linear_unit else 1)
-
-    def linear_flops(self, tokens: int, needs_velocity: bool) -> int:
-        """The layers' linears for one run. A run made for its K/V alone stops inside the last layer."""
-        before = 2 * (self.query_width + self.kv_width)
-        after = 2 * self.query_width + self.fc1_width + self.ffn_hidden_size
-        whole_layers = self.num_layers - (not needs_velocity)
-        return 2 * tokens * self.hidden_size * (before * self.num_layers + after * whole_layers)
-
-    def attention_flops(self, pairs: int) -> int:
-        """For so many pairs of a query token and a key token."""
-        return 4 * self.query_width * pairs

@@ -15,11 +15,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from inference.checkpoint.files import TensorFiles, read_json
-from inference.checkpoint.locate import is_remote, t5_folder
-from inference.core.settings import DTYPES
+from inference.checkpoint.locate import is_remote
+from inference.core.settings import DTYPES, Settings
 from inference.errors import MagiflowWarning, require, require_choice
+from inference.families.magi.files import t5_folder
 
 REMEMBERED_PROMPTS = 256
+T5_XXL_PARAMETERS = 4_762_310_656
 
 
 def _check_files(folder: Path) -> None:
@@ -56,6 +58,19 @@ class T5Encoder:
         self._remembered: dict[tuple[int, ...], Tensor] = {}
         if not is_remote(path):
             _check_files(self.folder)
+
+    @staticmethod
+    def footprint(settings: Settings) -> int:
+        """T5-XXL is assumed for a T5 that is not local."""
+        path, dtype = settings.model.text_encoder["path"], settings.model.text_encoder.get("dtype", "float32")
+        require_choice("model.text_encoder.dtype", dtype, DTYPES)
+        parameters = T5_XXL_PARAMETERS
+        if not is_remote(path):
+            config = read_json(t5_folder(path) / "config.json")
+            mlp = config["d_ff"] * (3 if config.get("feed_forward_proj", "").startswith("gated") else 2)
+            layer = 4 * config["num_heads"] * config["d_kv"] + mlp + 2
+            parameters = config["d_model"] * (config["vocab_size"] + config["num_layers"] * layer)
+        return int(parameters * getattr(torch, dtype).itemsize)
 
     @cached_property
     def folder(self) -> Path:

@@ -1,21 +1,26 @@
 """The VAE stage: whole frames, cut into the overlapping tiles that the ViT works on."""
 
+import copy
+import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from inference.checkpoint.locate import is_remote, vae_folder
-from inference.core.settings import DTYPES
+from inference.checkpoint.locate import is_remote
+from inference.core.coders import CodecFootprint
+from inference.core.cost import FP32
+from inference.core.settings import DTYPES, Component, Settings
 from inference.errors import require_choice, require_whole
-from inference.families.magi.shape import SPACE_FACTOR, TIME_FACTOR
+from inference.families.magi.files import vae_folder
+from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, TIME_FACTOR
 from inference.families.magi.vae import VaeShape, ViTVAE
-from inference.families.magi.vae_files import load_vae, open_vae
+from inference.families.magi.vae_files import load_vae, open_vae, vae_shape
 
-PIECE_LATENTS = 3
 TILE_LATENTS = 32
 STRIDE_LATENTS = 24
+TOKEN_WIDTHS = 12
+"""The ViT's peak for a token, in multiples of its width: q, k and v three times over, and the tokens."""
 
 Network = Callable[[Tensor], Tensor]
 
@@ -49,13 +54,43 @@ class TiledVAE:
         require_whole("model.vae.tile_batch", tile_batch, 1, 1024)
         self.path, self.dtype = path, getattr(torch, dtype)
         self.scale_factor, self.tile_batch = scale_factor, tile_batch
-        self.shape = VaeShape() if is_remote(path) else open_vae(vae_folder(path))[0].shape
-        """For a VAE that is not local, the release's is assumed."""
+        if not is_remote(path):
+            open_vae(vae_folder(path))
+        self._loaded: list[ViTVAE] = []
+        self._deal: Callable[..., list[Tensor]] | None = None
 
-    @cached_property
+    @staticmethod
+    def footprint(settings: Settings) -> CodecFootprint:
+        """For a VAE that is not local, the release's is assumed. The two halves differ by a few small layers."""
+        vae: Component = {"dtype": "float32", "tile_batch": 4} | settings.model.vae
+        require_choice("model.vae.dtype", vae["dtype"], DTYPES)
+        shape = VaeShape() if is_remote(vae["path"]) else vae_shape(vae_folder(vae["path"]))
+        size, block = getattr(torch, vae["dtype"]).itemsize, (4 + 2 * shape.mlp_ratio) * shape.embed_dim
+        half = int(shape.embed_dim * (shape.depth * (block + 9 + shape.mlp_ratio) + math.prod(shape.grid))) * size
+        rows, columns = (
+            [min(TILE_LATENTS, side - start) for start in range(0, side, STRIDE_LATENTS)]
+            for side in (settings.height // SPACE_FACTOR, settings.width // SPACE_FACTOR)
+        )
+        frames = min(PIECE_LATENTS, settings.geometry.chunk_frames)
+        piece = frames * TIME_FACTOR * settings.height * settings.width * 3 * FP32
+        tiles = piece * sum(rows) * sum(columns) * SPACE_FACTOR**2 / (settings.height * settings.width)
+        batch = min(vae["tile_batch"], rows.count(rows[0]) * columns.count(columns[0]))
+        network = batch * frames * rows[0] * columns[0] * shape.embed_dim * TOKEN_WIDTHS * size
+        # A batch of tiles in the ViT, or a piece's tiles being blended, whichever is more.
+        return CodecFootprint(half, half, int(1.25 * piece + max(tiles + network, 2 * tiles + 2 * piece)))
+
+    @property
     def network(self) -> ViTVAE:
-        with torch.inference_mode(False):
-            return load_vae(vae_folder(self.path), self.dtype)
+        if not self._loaded:
+            with torch.inference_mode(False):
+                self._loaded.append(load_vae(vae_folder(self.path), self.dtype))
+        return self._loaded[0]
+
+    def dealing_tiles(self, deal: Callable[..., list[Tensor]]) -> "TiledVAE":
+        """The same weights, with tiles run through `deal(run_tiles, network, tiles)`."""
+        shared = copy.copy(self)
+        shared._deal = deal
+        return shared
 
     def run_tiles(self, network: Network, tiles: Sequence[Tensor]) -> list[Tensor]:
         """Each tile's result in fp32. Tiles of one shape go through in batches."""
@@ -73,7 +108,8 @@ class TiledVAE:
         size, stride = TILE_LATENTS * scale_in, STRIDE_LATENTS * scale_in
         tops, lefts = (range(0, side, stride) for side in piece.shape[-2:])
         tiles = [piece[..., top : top + size, left : left + size] for top in tops for left in lefts]
-        return _stitch(self.run_tiles(network, tiles), len(lefts), scale_out, from_blended=encoding)
+        results = self._deal(self.run_tiles, network, tiles) if self._deal else self.run_tiles(network, tiles)
+        return _stitch(results, len(lefts), scale_out, from_blended=encoding)
 
     @torch.no_grad()
     def encode(self, frames: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from inference.config.compose import quoted
-from inference.core.settings import FLAGS, MAX_STEPS, SamplerSettings
+from inference.core.settings import MAX_STEPS
 from inference.errors import InputError, MagiflowWarning, require, require_whole
+from inference.families.magi.settings import FLAGS, SamplerSettings
 from inference.families.magi.shape import TIME_FACTOR, DitShape
 
 ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "")

@@ -9,12 +9,13 @@ from inference.checkpoint.check import check_tensors
 from inference.checkpoint.files import TensorFiles, read_json
 from inference.core.layout import TensorSpec
 from inference.errors import require
+from inference.families.magi.layout import describe
 from inference.families.magi.vae import VaeShape, ViTVAE
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
-def _shape(folder: Path) -> VaeShape:
+def vae_shape(folder: Path) -> VaeShape:
     path = folder / "config.json"
     config = read_json(path).get("ddconfig")
     require(config, f"{path} has no ddconfig, so it is no MAGI-1 VAE. Correct model.vae.path.")
@@ -30,10 +31,10 @@ def _shape(folder: Path) -> VaeShape:
 def open_vae(folder: Path) -> tuple[ViTVAE, TensorFiles]:
     """An empty VAE, and its files with their headers checked."""
     with torch.device("meta"):
-        vae = ViTVAE(_shape(folder))
+        vae = ViTVAE(vae_shape(folder))
     files = TensorFiles(folder, WEIGHTS)
     expected = [TensorSpec(name, tuple(empty.shape), empty.dtype) for name, empty in vae.state_dict().items()]
-    check_tensors(files, expected, "Correct model.vae.path.")
+    check_tensors(files, expected, describe, "Correct model.vae.path.")
     return vae, files
 
 

@@ -1,1 +1,2 @@
-from inference.attention.backends import auto, sdpa
+from inference.attention.backends import Auto as auto
+from inference.attention.backends import sdpa

@@ -30,11 +30,11 @@ BANDS = (1.05, 0.54, 0.19, 0.028)
 
 @torch.no_grad()
 def adapt(dit: MagiDiT) -> None:
-    """From nano's weights to micro's first: new ends for the new latents, and attention that starts out local."""
-    ends = dit.ends
-    ends.bands.copy_(torch.tensor(BANDS))
-    nn.init.normal_(ends.patch.weight, std=0.2)
-    nn.init.zeros_(ends.final.weight)
+    """From nano's weights to micro's first: a new stem and head, and attention that starts out local."""
+    outer = dit.outer
+    outer.bands.copy_(torch.tensor(BANDS))
+    nn.init.normal_(outer.patch.weight, std=0.2)
+    nn.init.zeros_(outer.final.weight)
     for name, parameter in dit.layers.named_parameters():
         if parameter.ndim == 2 and ".gates." not in name:
             parameter *= 0.05 / parameter.std()  # small weights learn faster
@@ -112,7 +112,7 @@ class Loss:
         self.project, self.update, self.keys_and_values = (
             _for_any_count(function) if compiled else function for function in (_project, _update, _keys_and_values)
         )
-        table = rotary_table(dit.ends.bands, 0, (2 * LONGEST_CHUNKS, GRID, GRID))
+        table = rotary_table(dit.outer.bands, 0, (2 * LONGEST_CHUNKS, GRID, GRID))
         self.rotary = table.unflatten(0, (LONGEST_CHUNKS, 2, GRID, GRID))
 
     def _pieces(self, groups: Sequence[Group], parts: Sequence[Clip], noisy: Sequence[Tensor]) -> tuple[Pieces, Tensor]:
@@ -120,14 +120,14 @@ class Loss:
             copies = [(getattr(part, field), part.given.shape[2] // PIECE) for part in parts]
             return torch.cat([repeat(values, "b c ... -> (b c n) ...", n=count) for values, count in copies])
 
-        ends = self.dit.ends
+        outer = self.dit.outer
         rotary = [
             self.rotary[:, :, : group.grid[0], : group.grid[1]][part.chunk].flatten(2, 4)
             for group, part in zip(groups, parts, strict=True)
         ]
-        condition, delta_loss = conditions(ends, each("time"), each("flag"))
-        rows, bias = ends.embed_caption(each("caption")), bias_of(each("caption_mask"))[:, None, None]
-        return Pieces(ends.embed_patches(_joined(noisy)), _joined(rotary), condition, rows, bias), delta_loss
+        condition, delta_loss = conditions(outer, each("time"), each("flag"))
+        rows, bias = outer.embed_caption(each("caption")), bias_of(each("caption_mask"))[:, None, None]
+        return Pieces(outer.embed_patches(_joined(noisy)), _joined(rotary), condition, rows, bias), delta_loss
 
     def _history(self, groups: Sequence[Group], parts: Sequence[Clip]) -> Iterator[list[list[Tensor]]]:
         """Layer by layer, the keys and the values of each group's frozen chunks."""
@@ -149,7 +149,7 @@ class Loss:
             *qkv, qx = self.project(block, x, rotary)
             seen = list(map(_group_attention, groups, *(_split(heads, live) for heads in qkv), *held))
             x = self.update(block, x, _joined(seen), qx, *context)
-        return _split(self.dit.ends.output(x), live), delta_loss
+        return _split(self.dit.outer.output(x), live), delta_loss
 
     def __call__(self) -> Tensor:
         groups = self.examples.step()

@@ -54,16 +54,16 @@ def _loss(dit: MagiDiT, groups: list[list[Example]], layer: Callable[..., Tensor
     velocity = (latents - torch.randn_like(latents)) * ~given[..., None, None]
     noisy = latents - (1 - time)[:, None, None, None] * velocity
 
-    ends = dit.ends
-    condition, delta_loss = conditions(ends, time, flag)
-    tables = rotary_table(ends.bands, 0, (CHUNK_LATENTS * (int(index.max()) + 1), 4, 4))
+    outer = dit.outer
+    condition, delta_loss = conditions(outer, time, flag)
+    tables = rotary_table(outer.bands, 0, (CHUNK_LATENTS * (int(index.max()) + 1), 4, 4))
     rotary = tables.unflatten(0, (-1, CHUNK_TOKENS))[index]
-    x = ends.embed_patches(noisy.flatten(1, 2))
+    x = outer.embed_patches(noisy.flatten(1, 2))
     with torch.autocast("cpu", torch.bfloat16):
-        rows = ends.embed_caption(caption)
+        rows = outer.embed_caption(caption)
         for block in dit.layers:
             x = layer(block, x, rotary, condition, rows, bias_of(caption_mask)[:, None, None], biases)
-    error = F.mse_loss(ends.output(x), velocity.flatten(1, 2), reduction="none").mean((1, 2))
+    error = F.mse_loss(outer.output(x), velocity.flatten(1, 2), reduction="none").mean((1, 2))
     return (error * weight).sum() / weight.sum() + delta_loss
 
 

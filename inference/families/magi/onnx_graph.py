@@ -13,33 +13,35 @@ from torch import Tensor, nn
 from inference.export.builder import Builder, Operand
 from inference.export.folder import kv_names, query_name
 from inference.families.magi.block import INTERLEAVED_BLOCKS, Block, Norm, Update
-from inference.families.magi.dit import FREQUENCIES, Ends
+from inference.families.magi.dit import FREQUENCIES, StemAndHead
 from inference.families.magi.shape import LATENT_CHANNELS
 
 LATENT_SIZES = (LATENT_CHANNELS, "frames", "rows", "columns")
 
 
-def embedding(ends: Ends) -> Tensor:
-    """[patch values, D]: `Ends.embed_patches` as one matrix."""
-    return ends.embed_patches(torch.eye(LATENT_CHANNELS * ends.shape.patch_size**2))
+def embedding(outer: StemAndHead) -> Tensor:
+    """[patch values, D]: `StemAndHead.embed_patches` as one matrix."""
+    return outer.embed_patches(torch.eye(LATENT_CHANNELS * outer.shape.patch_size**2))
 
 
 class ChunkRun:
     """Adds the inputs to the graph. Call `add_layer` for each layer in turn, and then `finish`."""
 
-    def __init__(self, op: Builder, ends: Ends, distill: bool) -> None:
-        self.op, self.ends, self.shape = op, ends, ends.shape
+    def __init__(self, op: Builder, outer: StemAndHead, distill: bool) -> None:
+        self.op, self.outer, self.shape = op, outer, outer.shape
+        self.tensors = {"embedding": embedding(outer)}
+        """What the sampler needs beside the graph."""
         latent = op.input("latent", LATENT_SIZES)
         self.tokens = op.input("tokens", ["tokens"], TensorProto.INT64)
         frames = op("Transpose", latent, perm=[1, 0, 2, 3])
         self.grid = op("Transpose", op("SpaceToDepth", frames, blocksize=self.shape.patch_size), perm=[0, 2, 3, 1])
         self.patches = op("Flatten", self.grid, axis=3)
-        self.x = op("MatMul", op("Gather", self.patches, self.tokens), embedding(ends))
+        self.x = op("MatMul", op("Gather", self.patches, self.tokens), embedding(outer))
         angles = self._angles(op.input("first_frame", [], TensorProto.INT64))
         self.cos, self.sin = op("Cos", angles), op("Sin", angles)
         self.condition = self._silu(self._condition(["time", "delta"] if distill else ["time"]))
         caption = op.input("caption", ["caption_rows", self.shape.caption_channels])
-        self.caption = self._silu(self._linear(ends.caption, caption))
+        self.caption = self._silu(self._linear(outer.caption, caption))
         mask = op("Cast", op.input("mask", ["past + tokens"], TensorProto.INT64), to=TensorProto.BOOL)
         self.visible = op("Expand", mask, op("Concat", op("Shape", self.tokens), [1], axis=0))
 
@@ -74,16 +76,16 @@ class ChunkRun:
             coordinate(op("Div", self.tokens, columns), rows),
             coordinate(self.tokens, columns),
         )
-        return op("Concat", *(op("Mul", op("Unsqueeze", place, [0, 2]), self.ends.bands) for place in places), axis=2)
+        return op("Concat", *(op("Mul", op("Unsqueeze", place, [0, 2]), self.outer.bands) for place in places), axis=2)
 
     def _condition(self, times: list[str]) -> str:
-        op, ends = self.op, self.ends
+        op, outer = self.op, self.outer
         frequencies = torch.exp(-math.log(10000) * torch.arange(FREQUENCIES) / FREQUENCIES)
         column = op("Concat", *(op("Unsqueeze", op.input(name, []), [0, 1]) for name in times), axis=0)
         angles = op("Mul", op("Mul", column, frequencies), 1000.0)
         waves = op("Concat", op("Cos", angles), op("Sin", angles), axis=1)
-        embedded = self._linear(ends.time[2], self._silu(self._linear(ends.time[0], waves)))
-        flag = op("Where", op.input("text_flag", [], TensorProto.BOOL), *ends.flag(ends.null_rows[-2:]))
+        embedded = self._linear(outer.time[2], self._silu(self._linear(outer.time[0], waves)))
+        flag = op("Where", op.input("text_flag", [], TensorProto.BOOL), *outer.flag(outer.null_rows[-2:]))
         return op("Add", op("ReduceSum", embedded, [0]), flag)
 
     def _heads(self, x: str, count: int) -> str:
@@ -92,7 +94,7 @@ class ChunkRun:
         return op("Transpose", op("Unsqueeze", op("Reshape", x, [0, count, -1]), [0]), perm=[0, 2, 1, 3])
 
     def _rotated(self, norm: Norm, x: str) -> str:
-        channels = 6 * len(self.ends.bands)
+        channels = 6 * len(self.outer.bands)
         return self.op("RotaryEmbedding", self._norm(norm, x), self.cos, self.sin, rotary_embedding_dim=channels)
 
     def _attend(self, *operands: Operand) -> str:
@@ -135,9 +137,9 @@ class ChunkRun:
         self.x = self._update(block.update, attended)
 
     def finish(self) -> None:
-        op, ends, shape = self.op, self.ends, self.shape
-        weight = ends.final.weight.unflatten(0, (-1, shape.channels))[:, :LATENT_CHANNELS].flatten(0, 1)
-        own = op("Gemm", self._norm(ends.final_norm, self.x), weight / shape.x_rescale_factor, transB=1)
+        op, outer, shape = self.op, self.outer, self.shape
+        weight = outer.final.weight.unflatten(0, (-1, shape.channels))[:, :LATENT_CHANNELS].flatten(0, 1)
+        own = op("Gemm", self._norm(outer.final_norm, self.x), weight / shape.x_rescale_factor, transB=1)
         zeros = op("ConstantOfShape", op("Shape", self.patches))
         patches = op("ScatterND", zeros, op("Unsqueeze", self.tokens, [1]), own)
         grid = op("Transpose", op("Reshape", patches, op("Shape", self.grid)), perm=[0, 3, 1, 2])

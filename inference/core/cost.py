@@ -1,0 +1,77 @@
+"""What a family's runs cost, and the tally in which work is counted as it is done."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from inference.core.geometry import Geometry
+
+FP32 = 4
+LATENTS_PER_CHUNK = 4
+"""A chunk in flight has its latent, its velocity, and what a reuse policy notes."""
+
+
+@dataclass
+class Tally:
+    """The work of one call so far. A method that does work of its own adds it to `flops`."""
+
+    chunk_runs: float = 0.0
+    flops: int = 0
+    """All but self-attention's."""
+    attended_pairs: int = 0
+    """Self-attention's pairs of a query token and a key token, summed over layers and runs."""
+    computed_steps: dict[int, list[int]] = field(default_factory=dict)
+    starved_chunks: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The FLOPs and bytes of a plain transformer layer. A family overrides what its own layer does otherwise."""
+
+    geometry: Geometry
+
+    @property
+    def weights_before_attention(self) -> int:
+        """Of a layer's large linears."""
+        g = self.geometry
+        return g.width * (g.heads + 2 * g.kv_heads) * g.head_size
+
+    @property
+    def weights_after_attention(self) -> int:
+        g = self.geometry
+        return g.width * (g.heads * g.head_size + 2 * g.mlp_width)
+
+    def caption_rows(self, kind: str, prompt_rows: int) -> int:
+        """What a run of this kind attends to, for a prompt of so many rows."""
+        return prompt_rows
+
+    def linear_flops(self, tokens: int, whole: bool = True) -> int:
+        """For one layer. A run made for its K/V alone does not go through the whole of the last."""
+        return 2 * tokens * (self.weights_before_attention + whole * self.weights_after_attention)
+
+    def attention_flops(self, pairs: int) -> int:
+        """For so many pairs of a query token and a key token."""
+        return 4 * self.geometry.heads * self.geometry.head_size * pairs
+
+    def total_flops(self, tally: Tally) -> int:
+        return tally.flops + self.attention_flops(tally.attended_pairs)
+
+    def layer_bytes(self, tokens: int, runs: int, attention: float, linear: Callable[[int], int]) -> float:
+        """The most that a layer's temporaries take, for a step of so many runs of so many tokens each.
+
+        `attention` is what attention needs besides, and `linear(tokens)` what a quantised linear does.
+        """
+        g = self.geometry
+        attending = tokens * (2 * (g.heads + g.kv_heads) * g.head_size + g.width) * g.itemsize + attention
+        return max(attending, tokens * 2 * (g.mlp_width + g.width) * g.itemsize + linear(tokens))
+
+    def captions_held(self, chunks: int, prompt_rows: int) -> int:
+        """The rows whose K/V are kept while so many chunks are in flight."""
+        return self.caption_rows("text", prompt_rows)
+
+    def table_bytes(self, chunks: int, prompt_rows: int) -> int:
+        """What stays between steps for the chunks in flight: latents, rotary tables and the captions' K/V."""
+        g = self.geometry
+        chunks = min(chunks, g.chunks_in_flight + 1)
+        per_token = 2 * g.head_size + LATENTS_PER_CHUNK * g.latent_channels * g.patch_size**2
+        per_row = (2 * g.kv_heads * g.head_size * g.layers + g.width) * g.itemsize + g.text_channels * FP32
+        return chunks * g.chunk_tokens * per_token * FP32 + self.captions_held(chunks, prompt_rows) * per_row

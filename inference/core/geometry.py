@@ -1,0 +1,68 @@
+"""The sizes that a family works in. Importing this does not load torch."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    """How pixels map to chunks and tokens, and how large the DiT is, for one model at one frame size.
+
+    Tokens are numbered through the whole video in the order frame, row, column.
+    """
+
+    grid: tuple[int, int, int]
+    """A chunk's latent frames, and the rows and columns of tokens in each."""
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp_width: int
+    text_channels: int
+    text_rows: int
+    """The most rows that a prompt has."""
+    dtype: str
+    chunks_in_flight: int = 1
+    patch_size: int = 2
+    """A token's side, in latent pixels."""
+    latent_channels: int = 16
+    space_factor: int = 8
+    time_factor: int = 4
+    causal_vae: bool = False
+    """The first latent frame is one pixel frame, and each later one decodes only after all before it."""
+    decoded_together: int = 1
+    """The latent frames that the VAE decodes as one piece."""
+
+    @property
+    def chunk_frames(self) -> int:
+        """In latent frames."""
+        return self.grid[0]
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.grid[1] * self.grid[2]
+
+    @property
+    def chunk_tokens(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def latent_shape(self, frames: int) -> tuple[int, int, int, int]:
+        return self.latent_channels, frames, self.grid[1] * self.patch_size, self.grid[2] * self.patch_size
+
+    def pixel_frames(self, latent_frames: int) -> int:
+        """What the video's first latent frames decode to."""
+        return max(0, latent_frames * self.time_factor - self.causal_vae * (self.time_factor - 1))
+
+    def latent_frames(self, pixel_frames: int) -> int:
+        """The fewest that hold the video's first pixel frames."""
+        return math.ceil((pixel_frames + self.causal_vae * (self.time_factor - 1)) / self.time_factor)
+
+    @property
+    def chunk_pixel_frames(self) -> int:
+        """With a causal VAE the video's first chunk has fewer: see `pixel_frames`."""
+        return self.chunk_frames * self.time_factor

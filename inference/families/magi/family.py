@@ -1,0 +1,150 @@
+"""MAGI-1 as the engine sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from inference.checkpoint.files import TensorFiles
+from inference.checkpoint.locate import is_remote
+from inference.core.cost import FP32, Cost
+from inference.core.family import Diffusion, Family, Inputs
+from inference.core.run import Caption, Denoiser, Positions, Route, Run
+from inference.core.schedule import Schedule, Timeline
+from inference.core.settings import Settings
+from inference.families.magi.block import slabs
+from inference.families.magi.captions import Captions, SpecialTokens
+from inference.families.magi.cleaning import clean_prompt
+from inference.families.magi.dit import BATCH_VALUES
+from inference.families.magi.files import dit_folder, special_tokens_file
+from inference.families.magi.guidance import GuidedSchedule
+from inference.families.magi.layout import MagiLayout
+from inference.families.magi.settings import MagiSettings
+from inference.families.magi.shape import NULL_CAPTION_ROWS
+
+
+def is_prompted(kind: str, guided: bool) -> bool:
+    return kind == "text" or (kind == "alone" and not guided)
+
+
+class MagiDiffusion(Diffusion):
+    def __init__(self, schedule: GuidedSchedule, captions: Captions) -> None:
+        self.schedule, self.captions = schedule, captions
+        self._tables: dict[int, tuple[Caption, Positions]] = {}
+
+    def run(self, route: Route, latent: Tensor, own: int | None, step: int) -> Run:
+        schedule, chunk = self.schedule, route.chunk
+        if chunk not in self._tables:
+            self._tables[chunk] = self.captions.for_chunk(chunk), Positions(chunk * schedule.sampler.chunk_width)
+        caption, positions = self._tables.pop(chunk) if route.kind == "clean" else self._tables[chunk]
+        return Run(
+            route,
+            latent,
+            time=schedule.sampler.clean_t if own is None else schedule.times[own],
+            delta=schedule.delta(0 if own is None else step),
+            caption=caption if is_prompted(route.kind, schedule.guided) else self.captions.null,
+            text_flag=not schedule.guided or route.kind in ("text", "clean_text"),
+            positions=positions,
+        )
+
+    def finish(self, chunk: int, latent: Tensor) -> None:
+        self._tables.pop(chunk - 1, None)  # if it had no clean run
+
+
+@dataclass(frozen=True)
+class MagiCost(Cost):
+    model: MagiSettings
+    batches: bool
+
+    @property
+    def weights_before_attention(self) -> int:
+        shape = self.model.shape
+        return shape.hidden_size * 2 * (shape.query_width + shape.kv_width)
+
+    @property
+    def weights_after_attention(self) -> int:
+        shape = self.model.shape
+        return shape.hidden_size * (2 * shape.query_width + shape.fc1_width + shape.ffn_hidden_size)
+
+    def caption_rows(self, kind: str, prompt_rows: int) -> int:
+        special = len(set(self.model.flags) - {"NEG_PROMPT"})
+        rows = prompt_rows + special if is_prompted(kind, not self.model.distill) else NULL_CAPTION_ROWS
+        return min(rows, self.geometry.text_rows)
+
+    def captions_held(self, chunks: int, prompt_rows: int) -> int:
+        captions = chunks if "PAD_DURATION" in self.model.flags else 1
+        return captions * self.caption_rows("text", prompt_rows) + NULL_CAPTION_ROWS
+
+    def layer_bytes(self, tokens: int, runs: int, attention: float, linear: Callable[[int], int]) -> float:
+        """Each term stands for a tensor of the uncompiled code."""
+        shape, size = self.model.shape, self.geometry.itemsize
+        width, queries, mlp = shape.hidden_size, shape.query_width, shape.ffn_hidden_size
+        runs = min(runs, max(1, BATCH_VALUES // (tokens * width))) if self.batches else 1
+        whole, slab = runs * tokens, runs * slabs(tokens, width)[0].stop
+        projected = (2 * (queries + shape.kv_width) + width) * size
+        projecting = max(whole * projected + slab * 3 * queries * FP32, (slab < whole) * 2 * whole * projected)
+        attending = whole * (projected + 2 * queries * size) + attention
+        activating = (shape.fc1_width + mlp * (1 + shape.gated_linear_unit) + width) * size
+        updating = (whole * 2 * queries + (whole - slab) * width) * size + linear(slab)
+        return max(projecting, attending, updating + slab * max(activating, 2 * width * (size + FP32)))
+
+
+class Magi(Family):
+    """MAGI-1 (Sand AI): up to four chunks in flight, Euler steps, and one pass or three-pass guidance."""
+
+    runs_token_subsets = True
+
+    def __init__(self, settings: Settings, model: MagiSettings) -> None:
+        super().__init__(settings)
+        self.model = model
+
+    def schedule(self, timeline: Timeline) -> GuidedSchedule:
+        sampler = self.model.sampler
+        return GuidedSchedule(
+            sampler=sampler,
+            steps=self.settings.num_inference_steps,
+            chunks=timeline.chunks,
+            prefix_chunks=timeline.prefix_frames // sampler.chunk_width,
+            window=sampler.window_size,
+            sees_all=timeline.sees_all,
+            alone_run=timeline.alone_run,
+        )
+
+    def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> MagiDiffusion:
+        assert isinstance(schedule, GuidedSchedule)
+        # Rows that differ by the video's length count the chunks that upstream would make.
+        model, null = self.model, denoiser.null_caption()
+        chunks = max(schedule.chunks, self.settings.chunks_from(0 if inputs.prefix is None else inputs.prefix.shape[1]))
+        captions = Captions(inputs.prompts, null, self._special(), model.flags, chunks, model.shape.caption_max_length)
+        return MagiDiffusion(schedule, captions)
+
+    @property
+    def cost(self) -> MagiCost:
+        return MagiCost(self.settings.geometry, self.model, batches=self.settings.compile is not True)
+
+    def clean_prompt(self, prompt: str) -> str:
+        return clean_prompt(prompt, self.model.vocabulary)
+
+    def _special(self) -> SpecialTokens | None:
+        model = self.model
+        if not (model.flags and model.special_tokens):
+            return None
+        path = special_tokens_file(model.special_tokens, self.settings.cache_dir)
+        return SpecialTokens.read(path, model.shape.caption_channels)
+
+    def check_files(self) -> None:
+        if not is_remote(self.model.special_tokens or ""):
+            self._special()
+
+    @property
+    def layout(self) -> MagiLayout:
+        return MagiLayout(self.model.shape)
+
+    def open_weights(self) -> TensorFiles:
+        return TensorFiles(dit_folder(self.model.weights, self.model.weights_folder))
+
+    def onnx_graph(self, builder: Any, dit: Any) -> Any:
+        from inference.families.magi.onnx_graph import ChunkRun
+
+        return ChunkRun(builder, dit.outer, self.model.distill)

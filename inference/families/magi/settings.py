@@ -1,0 +1,162 @@
+"""MAGI-1's `model` keys and their checks. Importing this does not load torch."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from inference.core.geometry import Geometry
+from inference.core.settings import MAX_STEPS, ModelSettings, Settings
+from inference.errors import require, require_choice, require_whole
+from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, DitShape
+
+if TYPE_CHECKING:
+    from inference.core.family import Family
+
+BASE_WEIGHTS = "inference_weight"
+DISTILLED_WEIGHTS = "inference_weight.distill"
+FP8_WEIGHTS = "inference_weight.fp8.distill"
+FLAGS = (
+    "PAD_STATIC",
+    "PAD_DYNAMIC",
+    "PAD_BORDERNESS",
+    "PAD_HQ",
+    "PAD_THREE_D_MODEL",
+    "PAD_TWO_D_ANIME",
+    "PAD_DURATION",
+    "NEG_PROMPT",
+)
+
+
+@dataclass
+class SamplerSettings:
+    """Field names are those of MAGI-1's JSON configs."""
+
+    window_size: int
+    chunk_width: int
+    noise2clean_kvrange: list[int]
+    clean_chunk_kvrange: int
+    clean_t: float
+    cfg_number: int
+    cfg_t_range: list[float]
+    prev_chunk_scales: list[float]
+    text_scales: list[float]
+    distill_nearly_clean_chunk_threshold: float
+    shortcut_mode: str
+
+    @property
+    def step_unit(self) -> int:
+        """The step counts that a model accepts are the multiples of this."""
+        return math.lcm(self.window_size, len(self.noise2clean_kvrange) or 1)
+
+    def check(self, steps: int) -> None:
+        require_whole("model.sampler.window_size", self.window_size, 1, MAX_STEPS)
+        require_whole("model.sampler.chunk_width", self.chunk_width, 1, 1000)
+        reaches = self.noise2clean_kvrange
+        for name, divisor in (
+            ("the window", self.window_size),
+            ("the reach list's length", len(reaches) or 1),
+        ):
+            lower = steps // divisor * divisor
+            require(
+                lower == steps,
+                f"num_inference_steps={steps} is not a multiple of {name}, {divisor}. "
+                f"Use {f'{lower} or ' if lower else ''}{lower + divisor}.",
+            )
+        require(min(reaches, default=1) >= 1, f"noise2clean_kvrange={reaches}: each reach must be at least 1.")
+        require(
+            self.clean_chunk_kvrange >= 1 or self.clean_chunk_kvrange == -1,
+            f"clean_chunk_kvrange={self.clean_chunk_kvrange} must be at least 1, or -1.",
+        )
+        require(
+            len(self.cfg_t_range) == len(self.prev_chunk_scales) == len(self.text_scales) > 0
+            and self.cfg_t_range[0] == 0
+            and self.cfg_t_range == sorted(self.cfg_t_range),
+            f"cfg_t_range={self.cfg_t_range} must rise from 0, with one entry in prev_chunk_scales and "
+            "text_scales for each of its own.",
+        )
+        require_choice("model.sampler.shortcut_mode", self.shortcut_mode, ("8,16,16", "16,16,8"))
+
+
+@dataclass(kw_only=True)
+class MagiSettings(ModelSettings):
+    shape: DitShape
+    distill: bool
+    fp8: bool
+    root: str
+    special_tokens: str | None
+    flags: list[str]
+    sampler: SamplerSettings
+    variant: str | None = None
+    """The weights' folder name, where `distill` and `fp8` should not decide it."""
+
+    def geometry(self, height: int, width: int) -> Geometry:
+        shape, side = self.shape, SPACE_FACTOR * self.shape.patch_size
+        return Geometry(
+            grid=(self.sampler.chunk_width, height // side, width // side),
+            layers=shape.num_layers,
+            width=shape.hidden_size,
+            heads=shape.num_attention_heads,
+            kv_heads=shape.num_query_groups,
+            head_size=shape.kv_channels,
+            mlp_width=shape.ffn_hidden_size,
+            text_channels=shape.caption_channels,
+            text_rows=shape.caption_max_length,
+            dtype=self.dtype,
+            chunks_in_flight=self.sampler.window_size,
+            patch_size=shape.patch_size,
+            decoded_together=PIECE_LATENTS,
+        )
+
+    def bind(self, settings: Settings) -> "Family":
+        from inference.families.magi.family import Magi
+
+        return Magi(settings, self)
+
+    @property
+    def weights_folder(self) -> str:
+        return self.variant or (FP8_WEIGHTS if self.fp8 else DISTILLED_WEIGHTS if self.distill else BASE_WEIGHTS)
+
+    @property
+    def step_unit(self) -> int:
+        return self.sampler.step_unit
+
+    @property
+    def stored_scheme(self) -> str | None:
+        return "fp8" if self.fp8 else None
+
+    @property
+    def weights_identity(self) -> object:
+        return self.weights, self.weights_folder, asdict(self.shape), self.dtype, self.fp8
+
+    @property
+    def weights_kind(self) -> str:
+        """Base or distilled, which the name of an FP8 folder does not tell."""
+        return replace(self, fp8=False).weights_folder
+
+    def quantised(self, scheme: str) -> tuple[str, dict[str, Any]]:
+        """FP8 is written as the release has it, with the other tensors in bf16."""
+        keys = {"fp8": True, "dtype": "bfloat16"} if scheme == "fp8" else {}
+        return replace(self, fp8=scheme == "fp8").weights_folder, keys
+
+    def onnx_identity(self) -> dict[str, Any]:
+        return {"distill": self.distill, **asdict(self.shape)}
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        for flag in self.flags:
+            require_choice("model.flags", flag, FLAGS)
+        require(
+            self.special_tokens or not self.flags,
+            f"The flags {', '.join(self.flags)} need special_tokens.npz. Give its path, or turn them off.",
+        )
+        kind, passes = ("Distilled", 1) if self.distill else ("Base", 3)
+        require(
+            self.sampler.cfg_number == passes,
+            f"{kind} weights take cfg_number={passes}, not {self.sampler.cfg_number}. "
+            "Choose a model whose name ends in _base for three-pass guidance, or a distilled one for one pass.",
+        )
+        require(
+            self.dtype == "bfloat16" or not self.fp8,
+            f"FP8 weights compute in bfloat16, not {self.dtype}. Set model.dtype=bfloat16.",
+        )
+        self.sampler.check(settings.num_inference_steps)
