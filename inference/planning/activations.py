@@ -54,7 +54,7 @@ def step_bytes(job: Job, work: Work) -> int:
     g = job.settings.geometry
     streams = work.step_runs * math.ceil(g.chunk_tokens / job.ranks) * g.width * g.itemsize
     scratch = job.settings.family.cost.layer_bytes(
-        math.ceil(work.run_tokens / job.ranks),
+        math.ceil(work.run_frames * g.frame_tokens / job.ranks),
         math.ceil(work.step_runs),
         _attention_scratch(job, work),
         partial(_quantised_scratch, job),

@@ -24,7 +24,8 @@ class Work:
     held_runs: int = 0
     """Runs whose K/V the reuse policy keeps in all layers."""
     step_runs: float = 0
-    run_tokens: int = 0
+    run_frames: int = 0
+    """The latent frames of the longest run."""
     shared_runs: int = 0
     """Runs whose K/V live for one layer."""
     seen_chunks: float = 0
@@ -66,7 +67,7 @@ class _Walk:
             work.attention_flops += attention
             work.flops += attention + repeats * linears
             work.seen_chunks = max(work.seen_chunks, int(seen[-1]) / geometry.chunk_tokens)
-            work.run_tokens = max(work.run_tokens, tokens)
+            work.run_frames = max(work.run_frames, tokens // geometry.frame_tokens)
             runs += tokens / geometry.chunk_tokens
         routes = [route for route, _ in planned]
         self.held |= {route.key for route in routes if route.hold}
