@@ -1,17 +1,15 @@
 """Attention of one run's queries over blocks of keys and values. No mask: what is passed is visible."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from inference.core.products import AMPERE, multiplies_bf16
 from inference.core.run import KV
 
-AMPERE, HOPPER = 8, 9
-CUDNN_FIRST = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 BLOCKED_FROM_TOKENS = 256
 LOGITS_PER_BLOCK = 1 << 22
 
@@ -39,17 +37,25 @@ def _joined_bias(blocks: Sequence[KV], heads: int) -> Tensor | None:
 
 
 def cuda_attention(queries: Tensor, block: KV, generation: int) -> Tensor:
-    """SDPA, steered to a fused kernel on a GPU of that major compute capability."""
+    """SDPA, given what a fused kernel takes on a GPU of that major compute capability.
+
+    PyTorch picks among them. It prefers cuDNN's only on the cards and cuDNN versions where that is quick and right.
+    """
     keys, values, bias = block
+    if generation < AMPERE and queries.dtype == torch.bfloat16:  # only the unfused kernel would take bf16
+        halved = KV(keys.half(), values.half(), None if bias is None else bias.half())
+        return cuda_attention(queries.half(), halved, generation).bfloat16()
     fast = (
         generation >= AMPERE and queries.dtype != torch.float32 and torch.backends.cuda.is_flash_attention_available()
     )
-    if bias is not None or not fast:
-        # That leaves the memory-efficient kernel, which takes no grouped heads.
-        group = len(queries) // len(keys)
-        keys, values = keys.repeat_interleave(group, dim=0), values.repeat_interleave(group, dim=0)
-    with sdpa_kernel(list(CUDNN_FIRST), set_priority=True) if generation >= HOPPER else nullcontext():
-        return _sdpa(queries, KV(keys, values, bias))
+    if len(keys) == len(queries) or (fast and bias is None):
+        return _sdpa(queries, block)
+    # That leaves the memory-efficient kernel, which takes no grouped heads: each group goes in as a batch of its own.
+    groups = queries.unflatten(0, (len(keys), -1))
+    keys, values = (part[:, None].expand(-1, groups.shape[1], -1, -1) for part in (keys, values))
+    mask = None if bias is None else bias.unflatten(0, groups.shape[:2])
+    result = F.scaled_dot_product_attention(groups, keys, values, mask)
+    return rearrange(result, "h g n d -> n (h g) d").transpose(0, 1)
 
 
 def _sdpa(queries: Tensor, block: KV) -> Tensor:
@@ -98,7 +104,25 @@ def blocked_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
     return out
 
 
+def widened_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
+    """The fused kernel in fp32, one KV head at a time, for a CPU without bf16 units."""
+    heads, tokens, size = queries.shape
+    kv_heads, lengths = len(blocks[0].keys), [block.keys.shape[1] for block in blocks]
+    bias, group = _joined_bias(blocks, heads), heads // kv_heads
+    out = queries.new_empty(tokens, heads, size).transpose(0, 1)
+    keys, values = queries.new_empty(2, 1, sum(lengths), size, dtype=torch.float32)
+    for head in range(kv_heads):
+        for block, k, v in zip(blocks, keys[0].split(lengths), values[0].split(lengths), strict=True):
+            k.copy_(block.keys[head])
+            v.copy_(block.values[head])
+        own = slice(head * group, (head + 1) * group)
+        wide = queries[own].to(torch.float32, memory_format=torch.contiguous_format)
+        out[own] = _sdpa(wide, KV(keys, values, None if bias is None else bias[own].float()))
+    return out
+
+
 def auto_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
-    """`blocked_attention` for large bf16 runs on a CPU, else `sdpa_attention`."""
-    blocked = queries.is_cpu and queries.dtype == torch.bfloat16 and queries.shape[1] >= BLOCKED_FROM_TOKENS
-    return (blocked_attention if blocked else sdpa_attention)(queries, blocks)
+    """`sdpa_attention`, except for large bf16 runs on a CPU."""
+    if not (queries.is_cpu and queries.dtype == torch.bfloat16 and queries.shape[1] >= BLOCKED_FROM_TOKENS):
+        return sdpa_attention(queries, blocks)
+    return (blocked_attention if multiplies_bf16(queries.device) else widened_attention)(queries, blocks)

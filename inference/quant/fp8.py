@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from inference.core.layout import LinearSpec
+from inference.core.products import linear as multiply
 from inference.quant.blocks import CPU_PRODUCT_VALUES, by_outputs, by_rows
 from inference.quant.feedback import ErrorFeedback
 from inference.quant.scheme import TINY, InputStatistics, smoothing
@@ -74,7 +74,7 @@ class Fp8Linear(nn.Module):
         scale = self.input_scale * self.weight_scale
 
         def product(rows: slice) -> Tensor:
-            return F.linear(rounded, upcast(self.weight[rows]).to(x.dtype)).float().mul_(scale)
+            return multiply(rounded, upcast(self.weight[rows]).to(x.dtype)).float().mul_(scale)
 
         return by_outputs(product, x, len(self.weight), x.dtype)
 

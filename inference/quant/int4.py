@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from inference.core.layout import LinearSpec
+from inference.core.products import linear as multiply
 from inference.quant.blocks import CPU_PRODUCT_VALUES, by_outputs, by_rows
 from inference.quant.feedback import ErrorFeedback
 from inference.quant.scheme import TINY, InputStatistics, floored, split, stacked
@@ -49,7 +49,7 @@ class Int4Linear(nn.Module):
         def product(rows: slice) -> Tensor:
             zero, scale = (part[rows, :, None].to(x.dtype) for part in (self.zero_point, self.weight_scale))
             groups = unpack(self.weight[rows]).to(x.dtype).unflatten(1, (scale.shape[1], -1))
-            return F.linear(smoothed, groups.sub_(zero).mul_(scale).flatten(1))
+            return multiply(smoothed, groups.sub_(zero).mul_(scale).flatten(1))
 
         return by_outputs(product, smoothed, len(self.weight), x.dtype).unflatten(0, x.shape[:-1])
 

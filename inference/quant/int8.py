@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from inference.core.layout import LinearSpec
+from inference.core.products import through_fp32
 from inference.quant.blocks import by_outputs, by_rows
 from inference.quant.scheme import TINY, InputStatistics, smoothing, split, stacked
 
@@ -28,7 +29,15 @@ def round_rows(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
     return codes, torch.cat(scales)
 
 
+@torch.compiler.assume_constant_result
+def cpu_multiplies_int8() -> bool:
+    """Without VNNI `torch._int_mm` is a plain loop, some 40 times slower than an fp32 product."""
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
 def integer_product(codes: Tensor, weight: Tensor) -> Tensor:
+    if codes.is_cpu and not cpu_multiplies_int8():
+        return through_fp32(codes, weight, None, torch.float32)
     if codes.device.type == "cpu" or len(codes) >= CUDA_LEAST_ROWS:
         return torch._int_mm(codes, weight.T)
     return torch._int_mm(F.pad(codes, (0, 0, 0, CUDA_LEAST_ROWS)), weight.T)[: len(codes)]

@@ -2,7 +2,14 @@ import pytest
 import torch
 
 from inference.attention import dense as attention
-from inference.attention.dense import auto_attention, blocked_attention, cuda_attention, join, sdpa_attention
+from inference.attention.dense import (
+    auto_attention,
+    blocked_attention,
+    cuda_attention,
+    join,
+    sdpa_attention,
+    widened_attention,
+)
 from inference.core.run import KV
 
 HEADS, KV_HEADS, SIZE = 6, 2, 16
@@ -34,7 +41,7 @@ def as_on(generation):
     return lambda queries, blocks: cuda_attention(queries, join(blocks, HEADS), generation)
 
 
-@pytest.mark.parametrize("backend", [sdpa_attention, blocked_attention, as_on(7), as_on(9)])
+@pytest.mark.parametrize("backend", [sdpa_attention, blocked_attention, widened_attention, as_on(7), as_on(9)])
 @pytest.mark.parametrize("bias", [None, (KV_HEADS, 1), (HEADS, 1), (HEADS, 301)])
 @pytest.mark.parametrize("lengths", [(40,), (7, 33, 1)])
 def test_back_ends_match_the_definition(monkeypatch, relative_error, backend, bias, lengths):
@@ -43,20 +50,44 @@ def test_back_ends_match_the_definition(monkeypatch, relative_error, backend, bi
     assert relative_error(backend(queries, blocks), reference(queries, blocks)) < 1e-6
 
 
-def test_large_bf16_runs_on_a_cpu_read_history_in_place(monkeypatch, relative_error):
+@pytest.mark.parametrize("units", [False, True])
+def test_large_bf16_runs_on_a_cpu_read_history_in_place(monkeypatch, relative_error, units):
+    monkeypatch.setattr(attention, "multiplies_bf16", lambda device: units)
     queries, blocks = inputs(256, (256, 256, 256), dtype=torch.bfloat16)
     expected = reference(queries, blocks)
     monkeypatch.delattr(attention, "join")
     assert relative_error(auto_attention(queries, blocks), expected) < 1e-2
 
 
-@pytest.mark.parametrize(("generation", "cudnn_first"), [(8, False), (9, True), (10, True)])
-def test_cudnn_goes_first_from_hopper_on(monkeypatch, generation, cudnn_first):
-    orders, before = [], torch._C._get_sdp_priority_order()
-    monkeypatch.setattr(attention, "_sdpa", lambda *_: orders.append(torch._C._get_sdp_priority_order()))
-    as_on(generation)(*inputs(4, (4,)))
-    assert (orders[0][0] == int(attention.SDPBackend.CUDNN_ATTENTION)) == cudnn_first
-    assert torch._C._get_sdp_priority_order() == before
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The arguments that reach SDPA, and the order in which it would then try its kernels."""
+    calls, sdpa = [], attention.F.scaled_dot_product_attention
+
+    def noting(*arguments, **options):
+        calls.append((arguments, torch._C._get_sdp_priority_order()))
+        return sdpa(*arguments, **options)
+
+    monkeypatch.setattr(attention.F, "scaled_dot_product_attention", noting)
+    return calls
+
+
+@pytest.mark.parametrize("generation", [8, 9, 10, 12])
+def test_the_choice_of_cudnn_is_left_to_pytorch(kernel_calls, generation):
+    as_on(generation)(*inputs(4, (4,), dtype=torch.bfloat16))
+    assert [order for _, order in kernel_calls] == [torch._C._get_sdp_priority_order()]
+
+
+@pytest.mark.parametrize("bias", [None, (KV_HEADS, 1)])
+def test_a_t4_gets_what_its_fused_kernel_takes(kernel_calls, relative_error, bias):
+    """That is fp16, and as many KV heads as query heads; the repeated heads are not copied."""
+    queries, blocks = inputs(50, (30, 50), bias, torch.bfloat16)
+    got = as_on(7)(queries, blocks)
+    (((q, k, v, _), _),) = kernel_calls
+    assert {q.dtype, k.dtype, v.dtype} == {torch.float16}
+    assert (k.shape[:2], k.stride(1)) == (q.shape[:2], 0)
+    assert got.dtype == torch.bfloat16
+    assert relative_error(got, reference(queries, blocks)) < 5e-3
 
 
 @pytest.mark.cuda

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from inference.core.dit import Batch
+from inference.core.products import Linear
 from inference.core.run import KV, Attention, Cache, Caption, Heads
 from inference.families.magi.rotary import rotate
 from inference.families.magi.shape import DitShape
@@ -46,7 +47,7 @@ class Project(nn.Module):
         super().__init__()
         self.heads = [shape.num_attention_heads] * 2 + [shape.num_query_groups] * 2
         self.norm = nn.LayerNorm(shape.hidden_size, shape.layernorm_epsilon)
-        self.qkv: nn.Module = nn.Linear(shape.hidden_size, sum(self.heads) * shape.kv_channels, bias=False)
+        self.qkv: nn.Module = Linear(shape.hidden_size, sum(self.heads) * shape.kv_channels, bias=False)
         self.q_norm, self.qx_norm, self.k_norm = (Norm(shape.kv_channels, shape) for _ in range(3))
 
     def forward(self, x: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -65,7 +66,7 @@ class MagiAttention(nn.Module):
         super().__init__()
         self.layer, self.kv_heads = layer, shape.num_query_groups
         self.project = Project(shape)
-        self.caption_kv = nn.Linear(shape.hidden_size, 2 * shape.kv_width, bias=False)
+        self.caption_kv = Linear(shape.hidden_size, 2 * shape.kv_width, bias=False)
         self.kx_norm = Norm(shape.kv_channels, shape)
 
     def project_caption(self, embedded: Tensor) -> KV:
@@ -93,12 +94,12 @@ class Update(nn.Module):
     def __init__(self, shape: DitShape) -> None:
         super().__init__()
         width, self.gated = shape.hidden_size, shape.gated_linear_unit
-        self.gates = nn.Linear(shape.condition_width, 2 * width)
-        self.proj: nn.Module = nn.Linear(2 * shape.query_width, width, bias=False)
+        self.gates = Linear(shape.condition_width, 2 * width)
+        self.proj: nn.Module = Linear(2 * shape.query_width, width, bias=False)
         self.attention_post_norm = Norm(width, shape)
         self.mlp_norm = nn.LayerNorm(width, shape.layernorm_epsilon)
-        self.fc1: nn.Module = nn.Linear(width, shape.fc1_width, bias=False)
-        self.fc2: nn.Module = nn.Linear(shape.ffn_hidden_size, width, bias=False)
+        self.fc1: nn.Module = Linear(width, shape.fc1_width, bias=False)
+        self.fc2: nn.Module = Linear(shape.ffn_hidden_size, width, bias=False)
         self.mlp_post_norm = Norm(width, shape)
 
     def _activate(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from inference.attention.dense import auto_attention
+from inference.core.products import Linear, linear
 from inference.core.run import KV
 
 EPS = 1e-5
@@ -46,8 +47,8 @@ class Attention(nn.Module):
     def __init__(self, shape: VaeShape) -> None:
         super().__init__()
         self.heads, self.normalise = shape.num_heads, shape.ln_in_attn
-        self.qkv = nn.Linear(shape.embed_dim, 3 * shape.embed_dim, bias=shape.qkv_bias)
-        self.proj = nn.Linear(shape.embed_dim, shape.embed_dim)
+        self.qkv = Linear(shape.embed_dim, 3 * shape.embed_dim, bias=shape.qkv_bias)
+        self.proj = Linear(shape.embed_dim, shape.embed_dim)
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = rearrange(self.qkv(x), "b n (three h d) -> three (b h) n d", three=3, h=self.heads)
@@ -61,8 +62,8 @@ class Attention(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, shape: VaeShape) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(shape.embed_dim, int(shape.embed_dim * shape.mlp_ratio))
-        self.fc2 = nn.Linear(self.fc1.out_features, shape.embed_dim)
+        self.fc1 = Linear(shape.embed_dim, int(shape.embed_dim * shape.mlp_ratio))
+        self.fc2 = Linear(self.fc1.out_features, shape.embed_dim)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(F.gelu(self.fc1(x)))
@@ -112,14 +113,14 @@ class PatchEmbed(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         t, h, w = self.proj.kernel_size
         patches = rearrange(pixels, "b c (T t) (H h) (W w) -> b T H W (c t h w)", t=t, h=h, w=w)
-        return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
+        return linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
 class Encoder(Trunk):
     def __init__(self, shape: VaeShape) -> None:
         super().__init__(shape)
         self.patch_embed = PatchEmbed(shape)
-        self.last_layer = nn.Linear(shape.embed_dim, shape.z_chans * (2 if shape.double_z else 1))
+        self.last_layer = Linear(shape.embed_dim, shape.z_chans * (2 if shape.double_z else 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Pixels in [-1, 1], [batch, 3, frames, height, width], to the mean of the unscaled latents."""
@@ -132,8 +133,8 @@ class Decoder(Trunk):
         super().__init__(shape)
         volume = shape.patch_length * shape.patch_size**2
         values = FINAL_PROJ_CHANNELS * volume if shape.use_final_proj else shape.embed_dim
-        self.proj_in = nn.Linear(shape.z_chans, shape.embed_dim)
-        self.final_proj = nn.Linear(shape.embed_dim, values) if shape.use_final_proj else nn.Identity()
+        self.proj_in = Linear(shape.z_chans, shape.embed_dim)
+        self.final_proj = Linear(shape.embed_dim, values) if shape.use_final_proj else nn.Identity()
         self.final_norm = nn.LayerNorm(values, EPS) if shape.use_final_proj else nn.Identity()
         self.last_layer = nn.Conv3d(values // volume, 3, 3, padding=1)
 
