@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import inference
 
 PARITY = Path(__file__).parent / "data" / "parity"
+WAN = Path(__file__).parent / "data" / "wan"
 
 
 def pytest_configure(config):
@@ -76,6 +77,47 @@ class Case:
 def case():
     """`case("distill_t2v")` has `.info`, `.tensors`, `.pipeline(*overrides)` and `.run(pipe)`."""
     return Case
+
+
+@dataclass
+class WanCase:
+    name: str
+
+    def __post_init__(self):
+        self.folder = WAN / "cases" / self.name
+        self.info = info = json.loads((self.folder / "case.json").read_text())
+        self.tensors = tensors = load_file(self.folder / "tensors.safetensors")
+        keys = {
+            f"sampler.{key}": info[key] for key in ("block_frames", "window_frames", "sink_frames", "steps", "shift")
+        }
+        keys |= {key: info[key] and str(WAN / info[key]) for key in ("config", "lora")}
+        keys |= {"weights": str(WAN / info["checkpoint"]), "lora_alpha": info["lora_alpha"], "dtype": "float32"}
+        model = self.name.removesuffix("_i2v") if "framewise" in self.name else info["checkpoint"].split("/")[1]
+        height, width = (8 * side for side in tensors["noise"].shape[-2:])
+        self.overrides = [f"model={model}", *(f"model.{key}={json.dumps(value)}" for key, value in keys.items())]
+        self.overrides += [f"height={height}", f"width={width}", "progress=false", "device=cpu"]
+        block, prefix = info["block_frames"], tensors.get("prefix_latents")
+        starts = [(4 * block * -(-frame // block) - 3) / 16 for frame in info["switch_frames"]]
+        later = [(seconds, tensors[f"prompt_embeds.{index}"]) for index, seconds in enumerate(starts, 1)]
+        self.arguments = {
+            "prompt_embeds": [(0, tensors["prompt_embeds"]), *later] if later else tensors["prompt_embeds"],
+            "latents": tensors["noise"],
+            "renoise": tensors["renoise"],
+            "prefix_latents": prefix,
+            "num_frames": 4 * info["latent_frames"] + (-3 if prefix is None else prefix.shape[2] == 1),
+        }
+
+    def pipeline(self, *overrides, **objects):
+        return inference.load(*self.overrides, *overrides, **objects)
+
+    def run(self, pipe=None, **arguments):
+        return (pipe or self.pipeline())(**self.arguments | {"output_type": "latent"} | arguments)
+
+
+@pytest.fixture(scope="session")
+def wan_case():
+    """`wan_case("longlive_switch")` is as `case`, and also has its `.overrides` and the call's `.arguments`."""
+    return WanCase
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from inference.checkpoint.check import check_tensors
 from inference.core.dit import LayeredDiT
@@ -12,6 +12,17 @@ from inference.core.layout import Layout, LinearFormat, LinearSpec, TensorSource
 
 Packer = Callable[[list[LinearSpec]], list[dict[str, Tensor]]]
 """Makes the quantised tensors of fused linears, which the files hold unquantised."""
+
+
+class WithBias(nn.Module):
+    """A quantised linear, which has no bias of its own, and then the bias."""
+
+    def __init__(self, linear: nn.Module, bias: Tensor) -> None:
+        super().__init__()
+        self.linear, self.bias = linear, nn.Parameter(bias, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x).add_(self.bias)
 
 
 @dataclass(frozen=True)
@@ -87,8 +98,12 @@ class DitReader:
             module = fused[0].module
             if not module.startswith(prefix):
                 continue
+            if fused[0].bias:
+                biases = [self._read(f"{part.name}.bias", self.dtype, device, brief=True) for part in fused]
+                state[f"{module}.bias"] = torch.cat(biases)
             if quantised is not None and quantised.covers(fused[0]):
                 swapped = quantised.build(pack(fused) if pack else self._packed(fused, quantised, device)).to(device)
+                swapped = WithBias(swapped, state[f"{module}.bias"]) if fused[0].bias else swapped
                 dit.set_submodule(module, swapped)
                 state |= swapped.state_dict(prefix=f"{module}.")
             else:

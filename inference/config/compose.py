@@ -85,9 +85,10 @@ def _family(name: str) -> type[ModelSettings]:
 def to_settings(config: DictConfig) -> Settings:
     """A composed config, checked."""
     try:
-        plain = upgraded(OmegaConf.to_container(config, resolve=False))
+        family = _family(config.model.family)
+        plain = upgraded(OmegaConf.to_container(config, resolve=False)) | family.implied(config)
         schema = OmegaConf.structured(Settings)
-        schema.model = OmegaConf.structured(_family(config.model.family))
+        schema.model = OmegaConf.structured(family)
         settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(schema, plain)))
     except OmegaConfBaseException as error:
         raise InputError(_explain(error, [])) from error

@@ -40,6 +40,8 @@ class LinearSpec:
     follows_norm: bool
     outermost: bool = False
     """Whether it is in the first layer or the last."""
+    bias: bool = False
+    """Whether it has one. That is stored in the working dtype, however the weight is."""
 
 
 class LinearFormat(Protocol):
@@ -92,7 +94,7 @@ class Layout:
         raise NotImplementedError
 
     def small_tensors(self, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
-        """All of a layer's but the weights of its `linears`."""
+        """All of a layer's but the weights and biases of its `linears`."""
         raise NotImplementedError
 
     def linears(self, layer: int) -> Iterator[LinearSpec]:
@@ -112,6 +114,7 @@ class Layout:
         for linear in self.linears(layer):
             plain = {"weight": ((linear.outputs, linear.inputs), dtype)}
             tensors = quantised.tensors(linear) if quantised and quantised.covers(linear) else plain
+            tensors = tensors | ({"bias": ((linear.outputs,), dtype)} if linear.bias else {})
             specs += [TensorSpec(f"{linear.name}.{part}", *described) for part, described in tensors.items()]
         return specs
 

@@ -33,6 +33,11 @@ class ModelSettings:
     """The only words that a small model knows."""
     trained_size: int | None = None
 
+    @classmethod
+    def implied(cls, config: Any) -> dict[str, Any]:
+        """Top-level keys that the composed config leaves null, because they follow from the model's."""
+        return {}
+
     def geometry(self, height: int, width: int) -> Geometry:
         raise NotImplementedError
 

@@ -97,6 +97,8 @@ class KVCache:
             self._queries[layer] = queries[:, -wanted:].clone(memory_format=torch.contiguous_format)
         if route.span is not None:  # it stands in for its last chunk's clean run
             self.history[layer].rewrite(self._tokens(route.span).start, kv)
+            if self.promotes:  # that chunk is stored already
+                return
             kv = KV(kv.keys[:, -self.geometry.chunk_tokens :], kv.values[:, -self.geometry.chunk_tokens :])
         if route.kind in ("clean", "refresh"):
             self._store(layer, route.chunk, _owned(kv), queries[:, -wanted:] if wanted else None)

@@ -1,0 +1,35 @@
+# @package _global_
+height: 480
+width: 832
+num_frames: 81
+num_inference_steps: null # all of model.sampler.steps; fewer are taken evenly from them
+fps: 16
+prefix_frames: 33
+model:
+  family: inference.families.wan.settings.WanSettings
+  dtype: bfloat16
+  config: null # Wan's config.json; null is Wan2.1-T2V-1.3B's
+  weights_key: generator_ema
+  lora: null # a file; auto is the lora.pt beside the weights
+  lora_alpha: null # null is the LoRA's rank
+  trained_frames: 21 # latent frames, as are the sampler's
+  root: hf://Wan-AI/Wan2.1-T2V-1.3B-Diffusers # or your copy: it has umT5 and the VAE
+  sampler:
+    block_frames: 3
+    window_frames: 21 # the trained length, so that longer videos take no more memory
+    sink_frames: 0
+    global_sink: true
+    steps: [1000, 750, 500, 250]
+    shift: 5.0
+  text_encoder:
+    _target_: inference.families.wan.text.UMT5Encoder
+    path: ${model.root}
+    device: cpu
+    dtype: bfloat16
+    keep_loaded: false
+    cache_dir: ${cache_dir}
+  vae:
+    _target_: inference.families.wan.vae.WanVAE
+    path: ${model.root}/vae
+    dtype: bfloat16
+    tile_batch: 4

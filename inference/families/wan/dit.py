@@ -1,0 +1,94 @@
+"""Wan 2.1's diffusion transformer with a cache: a step's runs go in, their velocities come out."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from inference.attention.dense import auto_attention
+from inference.core.dit import Batch, LayeredDiT
+from inference.core.run import Attention, Run
+from inference.families.wan.block import Block, Mix, Project, Update, modulated
+from inference.families.wan.rotary import frequencies, rotary_table
+from inference.families.wan.shape import PATCH, WanShape
+
+
+class StemAndHead(nn.Module):
+    """Everything before the first layer and after the last, in fp32 and under the checkpoint's names."""
+
+    def __init__(self, shape: WanShape) -> None:
+        super().__init__()
+        self.shape, width = shape, shape.dim
+        self.patch_embedding = nn.Conv3d(shape.in_dim, width, (1, PATCH, PATCH), (1, PATCH, PATCH))
+        self.text_embedding = nn.Sequential(nn.Linear(shape.text_dim, width), nn.GELU("tanh"), nn.Linear(width, width))
+        self.time_embedding = nn.Sequential(nn.Linear(shape.freq_dim, width), nn.SiLU(), nn.Linear(width, width))
+        self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
+        self.table = nn.Parameter(torch.zeros(1, 2, width))
+        self.head = nn.Linear(width, PATCH * PATCH * shape.out_dim)
+
+    def tokens(self, latent: Tensor) -> Tensor:
+        patches = rearrange(latent, "c f (h p) (w q) -> (f h w) (c p q)", p=PATCH, q=PATCH)
+        return F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
+
+    def condition(self, time: float) -> Tensor:
+        """[7, D]: the six rows that modulate each layer, then the one for the head."""
+        angles = time * frequencies(self.shape.freq_dim // 2, self.table.device)
+        embedded = self.time_embedding(torch.cat([angles.cos(), angles.sin()]).float()[None])
+        return torch.cat([self.time_projection(embedded).view(6, -1), embedded])
+
+    def velocity(self, x: Tensor, condition: Tensor, like: Tensor) -> Tensor:
+        shift, scale = self.table[0] + condition[6]
+        patches = self.head(modulated(x.float(), shift, scale, self.shape.eps))
+        _, rows, columns = token_grid(like)
+        return rearrange(patches, "(f h w) (p q c) -> c f (h p) (w q)", h=rows, w=columns, p=PATCH, q=PATCH)
+
+
+def token_grid(latent: Tensor) -> tuple[int, int, int]:
+    _, frames, rows, columns = latent.shape
+    return frames, rows // PATCH, columns // PATCH
+
+
+class WanDiT(LayeredDiT):
+    """Its velocity is noise less video, and a run's `time` goes from 1000 (noise) to 0."""
+
+    outer: StemAndHead
+
+    def __init__(
+        self, shape: WanShape, dtype: torch.dtype = torch.float32, attention: Attention = auto_attention
+    ) -> None:
+        super().__init__()
+        self.shape, self.dtype, self.attention = shape, dtype, attention
+        self.outer = StemAndHead(shape)
+        self.layers = nn.ModuleList(Block(shape, layer) for layer in range(shape.num_layers))
+
+    def fusable(self) -> Iterator[nn.Module]:
+        return (module for module in self.modules() if isinstance(module, Project | Mix | Update))
+
+    def embed(self, latent: Tensor) -> Tensor:
+        return self.outer.tokens(latent)
+
+    def null_caption(self) -> Tensor:
+        """Padding alone."""
+        return self.outer.table.new_zeros(1, self.shape.text_dim)
+
+    def _batch(self, run: Run) -> Batch:
+        caption, positions, latent = run.caption, run.positions, run.latent
+        if caption.embedded is None:
+            caption.embedded = self.outer.text_embedding(caption.rows).to(self.dtype)
+        if positions.table is None:
+            positions.table = rotary_table(
+                self.shape.head_size, positions.first_frame, token_grid(latent), latent.device
+            )
+        x = self.embed(latent).to(self.dtype)
+        return Batch([run], x[None], self.outer.condition(run.time)[None], positions.table[None])
+
+    def batches(self, runs: Sequence[Run]) -> list[Batch]:
+        return [self._batch(run) for run in runs]
+
+    def velocities(self, runs: Sequence[Run], batches: Sequence[Batch]) -> list[Tensor | None]:
+        return [
+            self.outer.velocity(batch.x[0], batch.condition[0], run.latent) if batch.runs else None
+            for run, batch in zip(runs, batches, strict=True)
+        ]

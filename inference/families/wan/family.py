@@ -1,0 +1,135 @@
+"""Causal Wan as the engine sees it."""
+
+import html
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from inference.checkpoint.files import TensorFiles
+from inference.core.cost import Cost
+from inference.core.family import Family, Inputs
+from inference.core.layout import TensorSource
+from inference.core.run import Denoiser
+from inference.core.schedule import Schedule, Timeline
+from inference.core.settings import Settings
+from inference.errors import MagiflowWarning, require
+from inference.families.wan.diffusion import WanDiffusion
+from inference.families.wan.files import QUANTISED_INDEX, lora_file, lora_location, weights_file
+from inference.families.wan.layout import WanLayout
+from inference.families.wan.schedule import WanSchedule
+from inference.families.wan.settings import WanSettings
+from inference.families.wan.weights import WanCheckpoint
+
+
+@dataclass(frozen=True)
+class WanCost(Cost):
+    """A plain layer, with cross-attention over the padded prompt."""
+
+    @property
+    def weights_after_attention(self) -> int:
+        return super().weights_after_attention + 2 * self.geometry.width**2
+
+    def caption_rows(self, kind: str, prompt_rows: int) -> int:
+        return self.geometry.text_rows
+
+    def layer_bytes(self, tokens: int, runs: int, attention: float, linear: Callable[[int], int]) -> float:
+        """Each term stands for a tensor of the uncompiled code. Only a refresh is longer than a slab."""
+        g = self.geometry
+        slab, row = min(tokens, g.chunk_tokens), g.width * g.itemsize
+        attending = 3 * tokens * row + attention
+        updating = (2 * tokens + 2 * slab) * row + 2 * slab * g.mlp_width * g.itemsize + linear(slab)
+        return max(attending, updating, (slab < tokens) * 6 * tokens * row)
+
+
+class Wan(Family):
+    """Causal fine-tunes of Wan 2.1: one block at a time, in a few steps with fresh noise between them.
+
+    Self-Forcing (arXiv 2506.08009), Causal Forcing (arXiv 2602.02214) and LongLive (arXiv 2509.22622).
+    """
+
+    takes_euler_steps = False
+    noises_prefix = False
+
+    def __init__(self, settings: Settings, model: WanSettings) -> None:
+        super().__init__(settings)
+        self.model = model
+
+    def schedule(self, timeline: Timeline) -> WanSchedule:
+        name, block = self.model.name, self.model.sampler.block_frames
+        require(
+            timeline.prefix_frames != 1 or block == 1,
+            f"{name} makes blocks of {block} latent frames, and an image is one. "
+            "Use model=causal_forcing_framewise, or continue a clip.",
+        )
+        require(
+            timeline.prefix_frames % block == 0,
+            f"prefix_latents has {timeline.prefix_frames} frames. {name} continues whole blocks: "
+            f"give a multiple of {block}.",
+        )
+        require(
+            timeline.chunks > timeline.prefix_frames // block,
+            f"num_frames={self.settings.num_frames} is the image alone. Ask for at least 2.",
+        )
+        return WanSchedule(
+            sampler=self.model.sampler,
+            steps=self.settings.num_inference_steps,
+            chunks=timeline.chunks,
+            prefix_chunks=timeline.prefix_frames // block,
+            switches=timeline.switches,
+            sees_all=timeline.sees_all,
+        )
+
+    def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> WanDiffusion:
+        assert isinstance(schedule, WanSchedule)
+        return WanDiffusion(schedule, inputs, self.model.shape.text_len)
+
+    @property
+    def cost(self) -> WanCost:
+        return WanCost(self.settings.geometry)
+
+    def clean_prompt(self, prompt: str) -> str:
+        import ftfy
+
+        cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+        require(cleaned, f"Nothing is left of the prompt {prompt[:80]!r} after cleaning. Describe the video in words.")
+        return cleaned
+
+    def usable_prefix(self, frames: int) -> int:
+        geometry = self.settings.geometry
+        least = geometry.pixel_frames(geometry.chunk_frames)
+        require(
+            frames >= least,
+            f"{self.model.name} continues at least {least} frames at {self.settings.fps} fps, and has {frames}. "
+            f"Give a longer clip, with prefix_frames={least} or more.",
+        )
+        return frames - (frames - least) % geometry.chunk_pixel_frames
+
+    def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
+        schedule, geometry, trained = self.schedule(timeline), self.settings.geometry, self.model.trained_frames
+        frames = timeline.chunks * geometry.chunk_frames
+        if renoise is not None:
+            wanted = [schedule.steps - 1, 1, *geometry.latent_shape(frames - timeline.prefix_frames)]
+            require(list(renoise.shape) == wanted, f"renoise is {list(renoise.shape)}. For this call give {wanted}.")
+        if trained is not None and frames > trained:
+            window = f"a window of {self.model.sampler.window_frames} latent frames, in bounded memory"
+            sight = window if schedule.reach else "all the history that kv= keeps"
+            warnings.warn(
+                f"{self.model.name} was made for up to {geometry.pixel_frames(trained)} frames, any prefix included. "
+                f"It goes on with {sight}, but the picture may drift.",
+                MagiflowWarning,
+                stacklevel=2,
+            )
+
+    @property
+    def layout(self) -> WanLayout:
+        return WanLayout(self.model.shape)
+
+    def open_weights(self) -> TensorSource:
+        model = self.model
+        file = weights_file(model.weights, model.weights_file)
+        if file.name == QUANTISED_INDEX:  # its LoRA is merged already
+            return TensorFiles(file.parent)
+        lora = lora_file(lora_location(model.lora, model.weights, model.weights_file)) if model.lora else None
+        return WanCheckpoint(file, model.weights_key, lora, model.lora_alpha)

@@ -1,0 +1,75 @@
+"""The tensors of a Wan checkpoint under their released names, and where each goes in `WanDiT`."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from inference.core.layout import Layout, LinearSpec, Stored, TensorSpec
+from inference.families.wan.dit import WanDiT
+from inference.families.wan.shape import PATCH, WanShape
+
+
+def _affine(name: str, module: str, shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[TensorSpec]:
+    yield TensorSpec(f"{name}.weight", shape, dtype, f"{module}.weight")
+    yield TensorSpec(f"{name}.bias", shape[:1], dtype, f"{module}.bias")
+
+
+class WanLayout(Layout):
+    """The prompt's K and V linears run once a prompt, so they are not among those that are quantised."""
+
+    def __init__(self, shape: WanShape) -> None:
+        self.shape, self.layers = shape, shape.num_layers
+
+    def empty(self, dtype: torch.dtype) -> WanDiT:
+        return WanDiT(self.shape, dtype)
+
+    def outer_tensors(self, dtype: torch.dtype) -> Iterator[TensorSpec]:
+        shape, width = self.shape, self.shape.dim
+        for name, weight in (
+            ("patch_embedding", (width, shape.in_dim, 1, PATCH, PATCH)),
+            ("text_embedding.0", (width, shape.text_dim)),
+            ("text_embedding.2", (width, width)),
+            ("time_embedding.0", (width, shape.freq_dim)),
+            ("time_embedding.2", (width, width)),
+            ("time_projection.1", (6 * width, width)),
+        ):
+            yield from _affine(name, f"outer.{name}", weight, torch.float32)
+        yield from _affine("head.head", "outer.head", (PATCH * PATCH * shape.out_dim, width), torch.float32)
+        yield TensorSpec("head.modulation", (1, 2, width), torch.float32, "outer.table")
+
+    def small_tensors(self, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
+        stored, own, width = f"blocks.{layer}", f"layers.{layer}", self.shape.dim
+        yield TensorSpec(f"{stored}.modulation", (1, 6, width), torch.float32, f"{own}.table")
+        yield from _affine(f"{stored}.norm3", f"{own}.mix.norm", (width,), dtype)
+        yield from _affine(f"{stored}.cross_attn.k", f"{own}.text_k", (width, width), dtype)
+        yield from _affine(f"{stored}.cross_attn.v", f"{own}.text_v", (width, width), dtype)
+        for name, module in (
+            ("self_attn.norm_q", "project.q_norm"),
+            ("self_attn.norm_k", "project.k_norm"),
+            ("cross_attn.norm_q", "mix.q_norm"),
+            ("cross_attn.norm_k", "text_k_norm"),
+        ):
+            yield TensorSpec(f"{stored}.{name}.weight", (width,), dtype, f"{own}.{module}.weight")
+
+    def linears(self, layer: int) -> Iterator[LinearSpec]:
+        width, wide, outermost = self.shape.dim, self.shape.ffn_dim, layer in (0, self.layers - 1)
+        for name, outputs, inputs, module, follows_norm in (
+            ("self_attn.q", width, width, "project.qkv", True),
+            ("self_attn.k", width, width, "project.qkv", True),
+            ("self_attn.v", width, width, "project.qkv", True),
+            ("self_attn.o", width, width, "mix.out", False),
+            ("cross_attn.q", width, width, "mix.q", True),
+            ("cross_attn.o", width, width, "update.out", False),
+            ("ffn.0", wide, width, "update.fc1", True),
+            ("ffn.2", width, wide, "update.fc2", False),
+        ):
+            name, module = f"blocks.{layer}.{name}", f"layers.{layer}.{module}"
+            yield LinearSpec(name, layer, outputs, inputs, module, follows_norm, outermost, bias=True)
+
+    def describe(self, stored: Mapping[str, Stored]) -> str:
+        if "patch_embedding.weight" not in stored:
+            return "no Wan transformer"
+        layers = len({name.split(".")[1] for name in stored if name.startswith("blocks.")})
+        width = stored["patch_embedding.weight"].shape[0]
+        found, wanted = (layers, width), (self.layers, self.shape.dim)
+        return f"a Wan transformer with {layers} layers of width {width}" + ", unlike model.config" * (found != wanted)

@@ -1,0 +1,32 @@
+"""Wan's rotary positions: a head's channel pairs are shared out among time, row and column."""
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+
+def frequencies(count: int, device: torch.device) -> Tensor:
+    """Falling from 1 towards 1 / 10000, in fp64, so that angles stay exact however long the video is."""
+    return 10000 ** -(torch.arange(count, dtype=torch.float64, device=device) / count)
+
+
+def rotary_table(head_size: int, first_frame: int, grid: tuple[int, int, int], device: torch.device) -> Tensor:
+    """[tokens, 1, pairs, cosine and sine] in fp32."""
+    side = head_size // 6
+    axes = []
+    for axis, (start, pairs) in enumerate([(first_frame, head_size // 2 - 2 * side), (0, side), (0, side)]):
+        angles = torch.arange(start, start + grid[axis], device=device)[:, None] * frequencies(pairs, device)
+        turns = torch.stack([angles.cos(), angles.sin()], dim=-1).float()
+        axes.append(turns[:, None, None].movedim(0, axis).expand(*grid, -1, -1))
+    return rearrange(torch.cat(axes, dim=-2), "f h w pairs two -> (f h w) 1 pairs two")
+
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """x is [tokens, heads, size], and each pair of its channels a complex number."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # Inductor fuses real arithmetic only
+        (real, imaginary), (cos, sin) = pairs.unbind(-1), table.unbind(-1)
+        turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(table))
+    return turned.flatten(-2).to(x.dtype)

@@ -1,0 +1,50 @@
+"""The transformer's sizes, under the names of Wan's config.json. Importing this does not load torch."""
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from inference.errors import InputError, require, require_whole
+
+PATCH = 2
+SPACE_FACTOR = 8
+
+
+@dataclass(frozen=True)
+class WanShape:
+    """By default Wan 2.1 T2V 1.3B's, which all the releases have."""
+
+    dim: int = 1536
+    ffn_dim: int = 8960
+    num_heads: int = 12
+    num_layers: int = 30
+    freq_dim: int = 256
+    text_dim: int = 4096
+    text_len: int = 512
+    in_dim: int = 16
+    out_dim: int = 16
+    eps: float = 1e-6
+
+    @property
+    def head_size(self) -> int:
+        return self.dim // self.num_heads
+
+
+def read_shape(path: Path) -> WanShape:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as JSON: {error}. Correct model.config.") from error
+    require(
+        isinstance(config, dict) and {"dim", "ffn_dim", "num_heads", "num_layers"} <= config.keys(),
+        f"{path} lacks dim, ffn_dim, num_heads or num_layers. Set model.config to Wan's own config.json, or to null.",
+    )
+    shape = WanShape(**{field.name: config[field.name] for field in fields(WanShape) if field.name in config})
+    for field in fields(shape):
+        if field.type is int:
+            require_whole(f"{path}'s {field.name}", getattr(shape, field.name), 1, 1 << 20)
+    require(
+        shape.dim % (2 * shape.num_heads) == 0 and shape.in_dim == shape.out_dim,
+        f"{path} is not of a text-to-video Wan: heads must be of even size, and in_dim equal to out_dim.",
+    )
+    return shape

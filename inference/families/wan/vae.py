@@ -1,0 +1,160 @@
+"""Wan 2.1's causal VAE, through diffusers' `AutoencoderKLWan`, with decoding that streams."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from inference.checkpoint.check import check_tensors
+from inference.checkpoint.files import TensorFiles, read_json
+from inference.checkpoint.locate import is_remote
+from inference.core.coders import CodecFootprint
+from inference.core.cost import FP32
+from inference.core.layout import TensorSource, TensorSpec
+from inference.core.settings import DTYPES, Settings
+from inference.errors import require, require_choice, require_whole
+from inference.families.wan.files import vae_file
+from inference.families.wan.shape import SPACE_FACTOR
+from inference.families.wan.weights import PickledTensors, only_tensors
+
+RELEASED_WIDTH = 96
+DECODER_PARAMETERS, ENCODER_PARAMETERS = 73_295_603, 53_596_928
+REMEMBERED_FRAMES = 2
+"""Of its input, by each causal convolution."""
+REMEMBERED_WIDTHS = 44 + 4 * 26 + 16 * 12 + 64 * 7
+"""The input channels of the decoder's causal convolutions for each latent pixel, in base widths, by resolution."""
+STAGE_CONVOLUTIONS = 16
+"""More than any one stage of the decoder has."""
+
+
+def _config(file: Path) -> dict[str, Any]:
+    """The config.json beside Wan's own file is usually the transformer's. diffusers' defaults are the release's."""
+    path = file.with_name("config.json")
+    config = read_json(path) if path.exists() else {}
+    return config if config.get("_class_name") == "AutoencoderKLWan" else {}
+
+
+def _open(file: Path) -> tuple[Any, TensorSource]:
+    """An empty VAE, and its file with the shapes checked."""
+    from diffusers import AutoencoderKLWan
+    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+
+    with torch.device("meta"):
+        vae = AutoencoderKLWan.from_config(_config(file))
+    require(
+        not (vae.config.patch_size or vae.config.is_residual), f"{file} is Wan 2.2's VAE. Set model.vae.path to 2.1's."
+    )
+    files: TensorSource
+    if file.suffix == ".safetensors":
+        files = TensorFiles(file.parent, file.name)
+    else:
+        files = PickledTensors(file, lambda file, content: convert_wan_vae_to_diffusers(only_tensors(file, content)))
+    expected = [TensorSpec(name, tuple(empty.shape), empty.dtype) for name, empty in vae.state_dict().items()]
+    check_tensors(files, expected, lambda _: "no Wan 2.1 VAE, or one of another width", "Correct model.vae.path.")
+    return vae, files
+
+
+def _statistics(network: Any, device: torch.device) -> Tensor:
+    """Each latent channel's mean and deviation, as [2, channels, 1, 1, 1]."""
+    values = torch.tensor([network.config.latents_mean, network.config.latents_std])
+    return values.to(device, non_blocking=True)[..., None, None, None]
+
+
+class DecodingStream:
+    """Call it with one video's latents [channels, frames, rows, columns] in turn, for bytes [frames, H, W, 3].
+
+    It keeps the recent inputs of each causal convolution, so the pieces equal the video decoded whole.
+    """
+
+    def __init__(self, vae: "WanVAE") -> None:
+        self.vae = vae
+        self._recent: dict[Any, list[Any]] = defaultdict(lambda: [None] * STAGE_CONVOLUTIONS)
+
+    def _convolve(self, convolution: Any, x: Tensor) -> Tensor:
+        recent = self._recent[convolution]
+        before, last = recent[0], x[:, :, -REMEMBERED_FRAMES:]
+        recent[0] = last.clone() if before is None or last.shape[2] > 1 else torch.cat([before[:, :, -1:], last], 2)
+        return convolution(x, before)
+
+    def _through(self, stages: list[Any], x: Tensor) -> Iterator[Tensor]:
+        """Depth first, so that only `tile_batch` frames at a time are at the full size."""
+        decoder = self.vae.network.decoder
+        if not stages:
+            yield self._convolve(decoder.conv_out, decoder.nonlinearity(decoder.norm_out(x)))
+            return
+        x = stages[0](x, feat_cache=self._recent[stages[0]], feat_idx=[0])
+        for frames in x.split(self.vae.tile_batch, dim=2):
+            yield from self._through(stages[1:], frames)
+
+    def values(self, latents: Tensor) -> Iterator[Tensor]:
+        """Pieces [frames, height, width, 3] in [-1, 1]."""
+        network = self.vae.network
+        decoder, project = network.decoder.to(latents.device), network.post_quant_conv.to(latents.device)
+        mean, deviation = _statistics(network, latents.device)
+        for frame in project((latents * deviation + mean).to(self.vae.dtype)[None]).split(1, dim=2):
+            x = self._convolve(decoder.conv_in, frame)
+            for piece in self._through([decoder.mid_block, *decoder.up_blocks], x):
+                yield rearrange(piece, "1 rgb f h w -> f h w rgb").float().clamp(-1, 1)
+
+    @torch.no_grad()
+    def __call__(self, latents: Tensor) -> Tensor:
+        return torch.cat([(127.5 * (piece + 1)).round().to(torch.uint8) for piece in self.values(latents)]).contiguous()
+
+
+class WanVAE:
+    """From Wan2.1_VAE.pth or a diffusers folder. Local files are checked at once; weights load at first use.
+
+    `tile_batch` frames go through the decoder at a time. Fewer take less memory, and give the same video.
+    """
+
+    def __init__(self, path: str, dtype: str = "float32", tile_batch: int = 4) -> None:
+        require_choice("model.vae.dtype", dtype, DTYPES)
+        require_whole("model.vae.tile_batch", tile_batch, 1, 4)
+        self.path, self.dtype, self.tile_batch = path, getattr(torch, dtype), tile_batch
+        if not is_remote(path):
+            _open(vae_file(path))
+
+    @staticmethod
+    def footprint(settings: Settings) -> CodecFootprint:
+        """The release's is assumed for a VAE that is not local."""
+        vae, pixels = settings.model.vae, settings.height * settings.width
+        require_choice("model.vae.dtype", vae.get("dtype", "float32"), DTYPES)
+        size, frames = getattr(torch, vae.get("dtype", "float32")).itemsize, vae.get("tile_batch", 4)
+        width = ({} if is_remote(vae["path"]) else _config(vae_file(vae["path"]))).get("base_dim", RELEASED_WIDTH)
+        share = size * (width / RELEASED_WIDTH) ** 2
+        # At the full size: a residual block's tensors, its input with the recent frames, and the norm's fp32.
+        scratch = pixels * width * ((6 * frames + 3 * REMEMBERED_FRAMES) * size + frames * FP32 * (size < FP32))
+        state = REMEMBERED_FRAMES * REMEMBERED_WIDTHS * width * size * pixels // SPACE_FACTOR**2
+        return CodecFootprint(int(DECODER_PARAMETERS * share), int(ENCODER_PARAMETERS * share), scratch, state)
+
+    @cached_property
+    def network(self) -> Any:
+        with torch.inference_mode(False):
+            vae, files = _open(vae_file(self.path))
+            vae.load_state_dict({name: files.read(name, self.dtype) for name in files.stored}, assign=True)
+        return vae.requires_grad_(False).eval()
+
+    @torch.no_grad()
+    def encode_values(self, video: Tensor) -> Tensor:
+        """From [frames, height, width, 3] in [-1, 1]. Frames past 1 + a multiple of 4 are left out."""
+        network = self.network
+        parts = torch.nn.ModuleList([network.encoder, network.quant_conv]).to(video.device)
+        encoded = network.encode(rearrange(video, "f h w rgb -> 1 rgb f h w").to(self.dtype)).latent_dist.mode()
+        parts.cpu()  # they are needed once a video, so they leave the GPU to the DiT
+        mean, deviation = _statistics(network, video.device)
+        return (encoded[0].float() - mean) / deviation
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return self.encode_values(frames / 127.5 - 1)
+
+    def stream(self) -> DecodingStream:
+        return DecodingStream(self)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """A video from its start."""
+        return self.stream()(latents)
