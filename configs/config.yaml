@@ -14,6 +14,7 @@ hydra:
 
 model:
   family: inference.families.magi.settings.MagiSettings # unless the model names another
+  revision: null # a commit, tag or branch of the weights' hub repository
 
 # The model sets height, width, num_frames and num_inference_steps.
 seed: 0

@@ -64,7 +64,10 @@ def _shards(specs: Sequence[TensorSpec], limit: int) -> Iterator[list[TensorSpec
 
 
 def write_random_weights(model: ModelSettings, root: Path, seed: int = 0, shard_bytes: int = SHARD_BYTES) -> list[str]:
-    """Write the DiT under `root`, a shard at a time. Returns the overrides that run it on given `prompt_embeds`."""
+    """Write the DiT under `root`, a shard at a time. Returns the overrides that run it on given `prompt_embeds`.
+
+    They name nano's VAE, so that nothing is downloaded.
+    """
     assert isinstance(model, MagiSettings)
     folder, rng = root / model.weights_folder, np.random.default_rng(seed)
     require(not folder.exists(), f"{folder} exists already. Delete it, or name another folder.")
@@ -77,7 +80,7 @@ def write_random_weights(model: ModelSettings, root: Path, seed: int = 0, shard_
         save_file({spec.name: _draw(spec, model.shape.apply_layernorm_1p, rng) for spec in shard}, folder / name)
         files |= {spec.name: name for spec in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}, indent=1))
-    return [f"model.weights={quoted(root)}", "model.flags=[]"]
+    return [f"model.weights={quoted(root)}", "model.flags=[]", "model.vae.path=builtin://nano/vae"]
 
 
 def write_random_vae(shape: VaeShape, root: Path, seed: int = 0) -> list[str]:

@@ -14,6 +14,7 @@ WAN = Path(__file__).parent / "data" / "wan"
 
 
 def pytest_configure(config):
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")  # no test may start a download
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)

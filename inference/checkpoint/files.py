@@ -1,6 +1,7 @@
 """A folder of safetensors files: what its headers say, and its tensors."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from inference.core.layout import Stored
-from inference.errors import InputError
+from inference.errors import InputError, require
 
 ALIGNMENT = 64
 
@@ -23,13 +24,21 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} cannot be read as JSON: {error}. Mend it, or download it again.") from error
 
 
+def shard_names(index: Path) -> list[str]:
+    content = read_json(index)
+    names = content.get("weight_map") if isinstance(content, dict) else None
+    if not isinstance(names, dict):
+        raise InputError(f"{index} has no weight_map, so it is no index of shards. Download it again.")
+    return sorted(set(names.values()))
+
+
 class TensorFiles:
     """`name`, or the shards that `name.index.json` lists. Opening reads the headers only."""
 
     def __init__(self, folder: Path, name: str = "model.safetensors") -> None:
         self.folder = folder
         index = folder / f"{name}.index.json"
-        names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [name]
+        names = shard_names(index) if index.exists() else [name]
         self.paths = [folder / name for name in names]
         self._open = {path: _open(path) for path in self.paths}
         self.metadata: dict[str, str] = {}
@@ -46,9 +55,26 @@ class TensorFiles:
         return mapped if _usable(mapped, dtype) else self.borrow(name, dtype)
 
     def borrow(self, name: str, dtype: torch.dtype) -> Tensor:
-        """As `read`, through a mapping of its own, whose pages leave the process when the view is dropped."""
-        mapped: Tensor = _open(self.stored[name].file).get_tensor(name)
-        return mapped.to(dtype, copy=not _usable(mapped, dtype))
+        """A copy, read past the mapping, so that nothing of the file stays in the process when it is dropped."""
+        path = self.stored[name].file
+        like: Tensor = self._open[path].get_tensor(name)
+        data = torch.empty(like.nbytes, dtype=torch.uint8, device="cpu")
+        with path.open("rb") as file:
+            file.seek(self._offsets[name])
+            whole = file.readinto(data.numpy()) == like.nbytes
+        require(whole, f"{path} was cut short while it was in use. Download it again.")
+        return data.view(like.dtype).reshape(like.shape).to(dtype)
+
+    @cached_property
+    def _offsets(self) -> dict[str, int]:
+        """Where each tensor starts. A file is its header's length in 8 bytes, that header, and the data."""
+        offsets = {}
+        for path in self.paths:
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                header.pop("__metadata__", None)
+                offsets |= {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
+        return offsets
 
 
 def _usable(mapped: Tensor, dtype: torch.dtype) -> bool:
@@ -62,4 +88,4 @@ def _open(file: Path) -> Any:
     try:
         return safe_open(file, framework="pt")
     except SafetensorError as error:
-        raise InputError(f"{file} is truncated or damaged ({error}). Download it again.") from error
+        raise InputError(f"{file} is truncated or damaged ({error}). Copy or `magiflow download` it again.") from error

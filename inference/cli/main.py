@@ -13,7 +13,8 @@ from inference.errors import InputError, MagiflowWarning
 
 COMMANDS = (
     ("generate", "Generate a video from a prompt, with or without an image or a video to continue."),
-    ("plan", "Estimate memory and work for some settings, without loading any weights."),
+    ("plan", "Estimate memory, work and time for some settings, without loading any weights."),
+    ("download", "Fetch and check every file that some settings need, for use offline."),
     ("sweep", "Measure the quality and cost of many settings, and write a report."),
     ("compare", "PSNR and SSIM between two video files."),
     ("calibrate", "Find the cheapest forecast plan that holds a PSNR."),

@@ -18,6 +18,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
 from inference.config.released import upgraded
+from inference.config.revisions import with_revision
 from inference.core.resources import bundled
 from inference.core.settings import Component, ModelSettings, Settings
 from inference.errors import InputError, require
@@ -92,6 +93,7 @@ def to_settings(config: DictConfig) -> Settings:
         settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(schema, plain)))
     except OmegaConfBaseException as error:
         raise InputError(_explain(error, [])) from error
+    settings.model = with_revision(settings.model)
     settings.check()
     return settings
 

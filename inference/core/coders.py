@@ -1,7 +1,11 @@
 """What a replacement for the text encoder or the VAE has to do. `Denoiser` is in `run`.
 
 Either class may also have a static `footprint(settings)`, which `plan` asks before anything is built: a text
-encoder's gives the bytes of its weights, and a VAE's a `CodecFootprint`.
+encoder's gives the bytes of its weights, and a VAE's a `CodecFootprint`. A text encoder's static
+`stays_mapped(settings)` says that its weights are used as its files hold them, and so need not fit in memory.
+
+One that downloads has a static `remote_files(settings)`, a list of `remote.Remote`, and `check_files()`, which
+refuses them if they are damaged. Both are called before anything is denoised.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +32,7 @@ class VideoCodec(Protocol):
 
 
 class CodecFootprint(NamedTuple):
-    """A VAE's bytes at some settings."""
+    """A VAE's bytes and work at some settings."""
 
     decoder: int = 0
     encoder: int = 0
@@ -36,6 +40,10 @@ class CodecFootprint(NamedTuple):
     """The most that decoding a chunk holds besides."""
     state: int = 0
     """What a stream keeps between chunks."""
+    flops: int = 0
+    """Of decoding one chunk."""
+    attention_flops: int = 0
+    """The part of `flops` that is attention."""
 
 
 def decoding_stream(codec: VideoCodec) -> Callable[[Tensor], Tensor]:

@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from inference.core.case import CheckCase
 from inference.core.cost import Cost
 from inference.core.layout import Layout, TensorSource
 from inference.core.noise import Noise
+from inference.core.remote import Remote
 from inference.core.run import Denoiser, Flight, Route, Run
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
@@ -60,6 +62,9 @@ class Family:
     noises_prefix: ClassVar[bool] = True
     """Whether noise that is given or drawn whole also covers the prefix's frames."""
 
+    released_dtype: ClassVar[str | None] = None
+    """That of the linears in its files. On a CPU, weights that are used in it stay views of those files."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
@@ -88,8 +93,24 @@ class Family:
         """Refuse, or warn of, what one call asks for. No weights have loaded."""
         require(renoise is None, f"{self.settings.model.name} adds no noise between steps. Leave out renoise.")
 
+    def remote_files(self) -> Sequence[Remote]:
+        """What is downloaded for the family itself, besides the files of the three stages."""
+        return ()
+
+    def remote_weights(self) -> Sequence[Remote]:
+        """What is downloaded for `open_weights`. If they give no size, it is taken to be that of the layout."""
+        return ()
+
     def check_files(self) -> None:
-        """Refuse damaged local files of the family's own, besides those of the three stages."""
+        """Refuse damaged files of the family's own, as far as they are at hand. It downloads nothing."""
+
+    def check_cases(self) -> Sequence[CheckCase]:
+        """For `magiflow check`."""
+        return ()
+
+    def one_layer(self) -> Settings | None:
+        """These settings with a DiT of one layer and no need of a file. `check` times it on random weights."""
+        return None
 
     @property
     def layout(self) -> Layout | None:

@@ -32,6 +32,8 @@ class ModelSettings:
     vocabulary: list[str] = field(default_factory=list)
     """The only words that a small model knows."""
     trained_size: int | None = None
+    revision: str | None = None
+    """Of the hub repository that holds `weights`."""
 
     @classmethod
     def implied(cls, config: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from inference.core.family import Inputs
 from inference.core.noise import Noise, draw_whole
 from inference.core.run import Denoiser
 from inference.core.settings import Settings
+from inference.engine.files import Files
 from inference.engine.generation import Generation
 from inference.engine.loop import Sampler
 from inference.engine.output import Output
@@ -25,6 +26,7 @@ from inference.errors import require, require_choice
 from inference.kv.compressor import KVCompressor
 from inference.parallel.single import OneProcess
 from inference.planning.check import check_fits, naming_remedies, this_machine
+from inference.planning.cpu import warn_of_cpu
 from inference.planning.job import PROMPT_ROWS, Job
 from inference.reuse.policy import ReusePolicy
 
@@ -92,7 +94,15 @@ class Pipeline:
             keeps_frames=output == "np",
             on_gpu=self.device.type != "cpu",
             ranks=self.parallel.ranks,
+            shares_memory=self.device.type == "mps",
+            capability=torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else None,
+            denoiser_loaded=self._denoiser is not None,
         )
+
+    def _files(self, job: Job) -> Files:
+        used = {"text_encoder": job.encodes_text and self.parallel.rank == 0, "vae": job.uses_vae}
+        used["denoiser"] = not job.denoiser_loaded
+        return Files(job.settings, [stage for stage, is_used in used.items() if is_used])
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[Tensor]:
         """With one load of the text encoder, which then remembers them: later calls do not load it for these."""
@@ -117,11 +127,14 @@ class Pipeline:
         job = self._job(request, chunks, output)
         request.settings.family.check_call(job.timeline, request.renoise)
         job.check()
-        if request.settings.check_memory and self.device.type in ("cpu", "cuda") and "denoiser" not in self.objects:
+        if request.settings.check_memory and self.device.type != "meta" and "denoiser" not in self.objects:
             check_fits(job, this_machine(self.device))
+        if "denoiser" not in self.objects and self.parallel.rank == 0:
+            warn_of_cpu(job)
+        self._files(job).ensure(self.stages)
         with naming_remedies(job):
-            denoiser = self.parallel.share_denoiser(self.denoiser)
-            sampler = Sampler(job, denoiser, self._inputs(request))
+            inputs = self._inputs(request)  # first, so that the text encoder is freed before the DiT loads
+            sampler = Sampler(job, self.parallel.share_denoiser(self.denoiser), inputs)
         shown = request.settings.progress and self.parallel.rank == 0
         return Generation(request, job, sampler, self.vae, self.objects, shown, resume)
 

@@ -8,6 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from inference.core.version import VERSION
+from inference.engine.files import STAGES, Files
 from inference.engine.request import Request
 
 RECORD_VERSION = 1
@@ -26,6 +27,7 @@ def make_record(
         "seed": request.settings.seed,
         "prefix_latent_frames": request.prefix_length,
         "config": asdict(request.settings),
+        "revisions": Files(request.settings, [stage for stage in STAGES if stage not in objects]).revisions(),
         "objects": {name: repr(given) for name, given in objects.items()},
         "device": device,
         "versions": {"magiflow": VERSION, "python": platform.python_version(), **libraries},

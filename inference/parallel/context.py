@@ -14,8 +14,9 @@ from inference.core.run import Denoiser
 from inference.core.settings import Settings
 from inference.errors import require, require_whole
 from inference.parallel.coders import SharedTextEncoder, deal_tiles
+from inference.parallel.devices import choose_device
 from inference.parallel.group import Group
-from inference.parallel.single import OneProcess, choose_device
+from inference.parallel.single import OneProcess
 from inference.parallel.ulysses import NEEDS_ALL_HEADS, SharedDenoiser
 
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

@@ -7,19 +7,8 @@ import torch
 from inference.core.coders import TextEncoder, VideoCodec
 from inference.core.run import Denoiser
 from inference.core.settings import Settings
-from inference.errors import InputError, require
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise InputError(f"device={name} is not known. Use auto, cpu, cuda or cuda:N.") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device={name}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use device=auto.")
-    return device
+from inference.errors import require
+from inference.parallel.devices import choose_device
 
 
 class OneProcess:
@@ -40,7 +29,10 @@ class OneProcess:
             f"This is one of {launched} processes (WORLD_SIZE={launched}), and with parallel=none each would write "
             "the same video. Add parallel=context, or unset WORLD_SIZE if the processes have separate jobs.",
         )
-        return choose_device(settings.device)
+        device = choose_device(settings.device)
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)  # streams and Triton's kernels go to the current device
+        return device
 
     def agree(self, choice: bool) -> bool:
         """Rank 0's choice, for what the ranks must do together but would decide apart, as by the clock."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from inference.core.units import gigabytes
 from inference.errors import InputError, MagiflowWarning
 from inference.planning.advice import options_that_fit, savings
 from inference.planning.job import Job
@@ -28,10 +29,6 @@ class Machine(NamedTuple):
 def this_machine(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     return Machine(gpu, psutil.virtual_memory().total + psutil.swap_memory().total)
-
-
-def gigabytes(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.{1 if 0 < count < 1e7 else 0}f} MB"
 
 
 def _ways_to_fit(job: Job, work: Work, machine: Machine) -> str:

@@ -30,6 +30,12 @@ class Job:
     """Whether the whole video is returned at once, rather than streamed."""
     on_gpu: bool = True
     ranks: int = 1
+    shares_memory: bool = False
+    """Whether the GPU's memory is the host's, as on a Mac."""
+    capability: tuple[int, int] | None = None
+    """The card's compute capability, if it is known."""
+    denoiser_loaded: bool = False
+    """Whether an earlier call has loaded the DiT. Otherwise the text encoder is freed before it loads."""
 
     @property
     def timeline(self) -> Timeline:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from math import inf
 
+from inference.core.units import gigabytes
 from inference.planning.advice import options_that_fit
-from inference.planning.check import Machine, gigabytes
+from inference.planning.check import Machine
 from inference.planning.job import Job
 from inference.planning.memory import Memory, estimate_memory, usable
 from inference.planning.work import Work, count_work

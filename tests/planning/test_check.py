@@ -57,8 +57,7 @@ def no_downloads(monkeypatch):
     def refuse(*args, **kwargs):
         raise ConnectionAbortedError("a download began")
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    monkeypatch.setattr("torch.hub.download_url_to_file", refuse)
+    monkeypatch.setattr("inference.checkpoint.fetch.fetch", refuse)
 
 
 @pytest.mark.usefixtures("no_downloads")
@@ -94,7 +93,7 @@ class Failing:
 
 def generate_with(error, device):
     overrides = ("model=magi_4.5b_distill", "model.flags=[]", f"device={device}", "progress=false")
-    inference.load(*overrides, denoiser=Failing(error))(prompt_embeds=torch.zeros(1, 4, 4096))
+    inference.load(*overrides, denoiser=Failing(error))(prompt_embeds=torch.zeros(1, 4, 4096), output_type="latent")
 
 
 def test_running_out_of_gpu_memory_names_the_remedies():

@@ -73,6 +73,7 @@ def nbytes(module):
 )
 def test_sampling(job, overrides):
     small = ("model.shape.num_layers=2", "num_inference_steps=4", "num_frames=120", "model.flags=[]", "device=meta")
+    small += ("model.vae.path=builtin://nano/vae",)
     planned = job(*overrides, *small, uses_vae=False)
     dit, memory = empty_dit(planned.settings), estimate_memory(planned, count_work(planned))
     pipe = Pipeline(planned.settings, denoiser=dit)

@@ -1,23 +1,26 @@
 """MAGI-1 as the engine sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from inference.checkpoint.files import TensorFiles
-from inference.checkpoint.locate import is_remote
+from inference.checkpoint.locate import at_hand
+from inference.core.case import CheckCase
 from inference.core.cost import FP32, Cost
 from inference.core.family import Diffusion, Family, Inputs
+from inference.core.remote import Remote
 from inference.core.run import Caption, Denoiser, Positions, Route, Run
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.families.magi.block import slabs
 from inference.families.magi.captions import Captions, SpecialTokens
+from inference.families.magi.cases import stored_cases
 from inference.families.magi.cleaning import clean_prompt
 from inference.families.magi.dit import BATCH_VALUES
-from inference.families.magi.files import dit_folder, special_tokens_file
+from inference.families.magi.files import dit_folder, remote_dit, remote_special_tokens, special_tokens_file
 from inference.families.magi.guidance import GuidedSchedule
 from inference.families.magi.layout import MagiLayout
 from inference.families.magi.settings import MagiSettings
@@ -94,6 +97,7 @@ class Magi(Family):
     """MAGI-1 (Sand AI): up to four chunks in flight, Euler steps, and one pass or three-pass guidance."""
 
     runs_token_subsets = True
+    released_dtype = "bfloat16"
 
     def __init__(self, settings: Settings, model: MagiSettings) -> None:
         super().__init__(settings)
@@ -133,9 +137,23 @@ class Magi(Family):
         path = special_tokens_file(model.special_tokens, self.settings.cache_dir)
         return SpecialTokens.read(path, model.shape.caption_channels)
 
+    def remote_files(self) -> list[Remote]:
+        model = self.model
+        return remote_special_tokens(model.special_tokens or "", self.settings.cache_dir) if model.flags else []
+
+    def remote_weights(self) -> list[Remote]:
+        return remote_dit(self.model.weights, self.model.weights_folder)
+
     def check_files(self) -> None:
-        if not is_remote(self.model.special_tokens or ""):
+        if all(map(at_hand, self.remote_files())):
             self._special()
+
+    def check_cases(self) -> list[CheckCase]:
+        return stored_cases()
+
+    def one_layer(self) -> Settings:
+        model = replace(self.model, shape=replace(self.model.shape, num_layers=1), flags=[])
+        return replace(self.settings, model=model)
 
     @property
     def layout(self) -> MagiLayout:

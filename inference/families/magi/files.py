@@ -1,32 +1,49 @@
 """The files of a MAGI-1 release, and where each is found."""
 
 from pathlib import Path
-from urllib.error import URLError
 
-from inference.checkpoint.locate import download, is_remote, local
+from inference.checkpoint.locate import fetched, is_remote, local
+from inference.core.remote import HubFiles, Remote, WebFile
 from inference.errors import InputError
 from inference.families.magi.settings import BASE_WEIGHTS, DISTILLED_WEIGHTS, FP8_WEIGHTS
 
 T5_FOLDER = "t5-v1_1-xxl"
 SPECIAL_TOKENS_SHA256 = "b54bc664d5f4a722dfd8bb22201c025df61f22acddc07c0a2529d7b5cd6be5a7"
-DIT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+DIT_FILES = ("model*.safetensors*",)
+"""One file, or shards and their index."""
 VAE_FILES = ("config.json", "diffusion_pytorch_model.safetensors")
-T5_FILES = (
-    "config.json",
-    "pytorch_model-*.bin",
-    "pytorch_model.bin.index.json",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer_config.json",
-)
+T5_FILES = ("config.json", "pytorch_model*.bin*", "spiece.model", "*token*.json")
+T5_BYTES, VAE_BYTES, SPECIAL_TOKENS_BYTES = 19_050_000_000, 2_460_000_000, 3_300_000
+
+
+def _inside(location: str, folder: str) -> str:
+    return f"{location.rstrip('/').removesuffix('/' + folder)}/{folder}"
+
+
+def remote_dit(location: str, variant: str) -> list[Remote]:
+    return [HubFiles(_inside(location, variant), DIT_FILES, "model.weights")] if is_remote(location) else []
+
+
+def remote_vae(location: str) -> list[Remote]:
+    return [HubFiles(location, VAE_FILES, "model.vae.path", VAE_BYTES)] if is_remote(location) else []
+
+
+def remote_t5(location: str) -> list[Remote]:
+    key = "model.text_encoder.path"
+    return [HubFiles(_inside(location, T5_FOLDER), T5_FILES, key, T5_BYTES)] if is_remote(location) else []
+
+
+def remote_special_tokens(location: str, cache_dir: str) -> list[Remote]:
+    """A URL must serve the release's own file."""
+    path, key = Path(cache_dir).expanduser() / "special_tokens.npz", "model.special_tokens"
+    return [WebFile(location, SPECIAL_TOKENS_SHA256, path, key, SPECIAL_TOKENS_BYTES)] if is_remote(location) else []
 
 
 def dit_folder(location: str, variant: str) -> Path:
     """`location` is the weights folder or its parent."""
-    key = "model.weights"
-    if is_remote(location):
-        return download(f"{location.removesuffix('/' + variant)}/{variant}", DIT_FILES, key)
-    path = local(location, key)
+    if remote := remote_dit(location, variant):
+        return fetched(*remote)
+    path = local(location, "model.weights")
     if (path / variant).is_dir():
         return path / variant
     kinds = {BASE_WEIGHTS: "base", DISTILLED_WEIGHTS: "distilled", FP8_WEIGHTS: "distilled FP8"}
@@ -41,31 +58,18 @@ def dit_folder(location: str, variant: str) -> Path:
 
 
 def vae_folder(location: str) -> Path:
-    key = "model.vae.path"
-    return download(location, VAE_FILES, key) if is_remote(location) else local(location, key)
+    remote = remote_vae(location)
+    return fetched(*remote) if remote else local(location, "model.vae.path")
 
 
 def t5_folder(location: str) -> Path:
-    """`location` is the T5 folder or its parent."""
-    key = "model.text_encoder.path"
-    if is_remote(location):
-        return download(f"{location.removesuffix('/' + T5_FOLDER)}/{T5_FOLDER}", T5_FILES, key)
-    path = local(location, key)
-    return path / T5_FOLDER if (path / T5_FOLDER).is_dir() else path
+    """`location` is the T5 folder or its parent. The release has a stray folder of the same name inside it."""
+    if remote := remote_t5(location):
+        return fetched(*remote)
+    path = local(location, "model.text_encoder.path")
+    return path / T5_FOLDER if (path / T5_FOLDER).is_dir() and not (path / "spiece.model").exists() else path
 
 
 def special_tokens_file(location: str, cache_dir: str) -> Path:
-    """A URL must serve the release's own file."""
-    key = "model.special_tokens"
-    if not is_remote(location):
-        return local(location, key)
-    path = Path(cache_dir).expanduser() / "special_tokens.npz"
-    if not path.exists():
-        from torch.hub import download_url_to_file
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            download_url_to_file(location, str(path), hash_prefix=SPECIAL_TOKENS_SHA256)
-        except (URLError, RuntimeError) as error:
-            raise InputError(f"Cannot download {location}: {error}. Set {key} to a local copy.") from error
-    return path
+    remote = remote_special_tokens(location, cache_dir)
+    return fetched(*remote) if remote else local(location, "model.special_tokens")

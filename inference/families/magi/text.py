@@ -16,9 +16,10 @@ from torch import Tensor
 
 from inference.checkpoint.files import TensorFiles, read_json
 from inference.checkpoint.locate import is_remote
+from inference.core.remote import Remote
 from inference.core.settings import DTYPES, Settings
 from inference.errors import MagiflowWarning, require, require_choice
-from inference.families.magi.files import t5_folder
+from inference.families.magi.files import remote_t5, t5_folder
 
 REMEMBERED_PROMPTS = 256
 T5_XXL_PARAMETERS = 4_762_310_656
@@ -58,6 +59,18 @@ class T5Encoder:
         self._remembered: dict[tuple[int, ...], Tensor] = {}
         if not is_remote(path):
             _check_files(self.folder)
+
+    @staticmethod
+    def remote_files(settings: Settings) -> list[Remote]:
+        return remote_t5(settings.model.text_encoder["path"])
+
+    def check_files(self) -> None:
+        _check_files(self.folder)
+
+    @staticmethod
+    def stays_mapped(settings: Settings) -> bool:
+        """The release's files are fp32."""
+        return bool(settings.model.text_encoder.get("dtype", "float32") == "float32")
 
     @staticmethod
     def footprint(settings: Settings) -> int:

@@ -10,9 +10,10 @@ from torch import Tensor
 from inference.checkpoint.locate import is_remote
 from inference.core.coders import CodecFootprint
 from inference.core.cost import FP32
+from inference.core.remote import Remote
 from inference.core.settings import DTYPES, Component, Settings
 from inference.errors import require_choice, require_whole
-from inference.families.magi.files import vae_folder
+from inference.families.magi.files import remote_vae, vae_folder
 from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, TIME_FACTOR
 from inference.families.magi.vae import VaeShape, ViTVAE
 from inference.families.magi.vae_files import load_vae, open_vae, vae_shape
@@ -55,9 +56,16 @@ class TiledVAE:
         self.path, self.dtype = path, getattr(torch, dtype)
         self.scale_factor, self.tile_batch = scale_factor, tile_batch
         if not is_remote(path):
-            open_vae(vae_folder(path))
+            self.check_files()
         self._loaded: list[ViTVAE] = []
         self._deal: Callable[..., list[Tensor]] | None = None
+
+    @staticmethod
+    def remote_files(settings: Settings) -> list[Remote]:
+        return remote_vae(settings.model.vae["path"])
+
+    def check_files(self) -> None:
+        open_vae(vae_folder(self.path))
 
     @staticmethod
     def footprint(settings: Settings) -> CodecFootprint:
@@ -77,7 +85,11 @@ class TiledVAE:
         batch = min(vae["tile_batch"], rows.count(rows[0]) * columns.count(columns[0]))
         network = batch * frames * rows[0] * columns[0] * shape.embed_dim * TOKEN_WIDTHS * size
         # A batch of tiles in the ViT, or a piece's tiles being blended, whichever is more.
-        return CodecFootprint(half, half, int(1.25 * piece + max(tiles + network, 2 * tiles + 2 * piece)))
+        scratch = int(1.25 * piece + max(tiles + network, 2 * tiles + 2 * piece))
+        tokens = [frames * high * wide for high in rows for wide in columns]
+        per_layer = shape.depth * shape.embed_dim * settings.geometry.chunk_frames / frames
+        attention = int(4 * per_layer * sum(count**2 for count in tokens))
+        return CodecFootprint(half, half, scratch, 0, int(2 * per_layer * block * sum(tokens)) + attention, attention)
 
     @property
     def network(self) -> ViTVAE:

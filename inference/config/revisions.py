@@ -1,0 +1,37 @@
+"""`model.revision`, which is written into the hub locations so that every stage finds it in its own settings."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from inference.core.remote import HUB, at_revision, repository_of
+from inference.core.settings import ModelSettings
+from inference.errors import require
+
+
+def _hub_locations(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for inner in value.values():
+            yield from _hub_locations(inner)
+    elif isinstance(value, str) and value.startswith(HUB):
+        yield value
+
+
+def pinned(value: Any, revisions: Mapping[str, str]) -> Any:
+    """A location, or nested dicts of settings, with each repository that `revisions` names at its revision."""
+    if isinstance(value, dict):
+        return {key: pinned(inner, revisions) for key, inner in value.items()}
+    if isinstance(value, str) and value.startswith(HUB) and repository_of(value) in revisions:
+        return at_revision(value, revisions[repository_of(value)])
+    return value
+
+
+def with_revision(model: ModelSettings) -> ModelSettings:
+    """The revision is that of the repository of `weights`, or of the first other file if those are local."""
+    if model.revision is None:
+        return model
+    values = {"weights": model.weights} | {field.name: getattr(model, field.name) for field in fields(model)}
+    first = next(_hub_locations(values), "")
+    require(first, f"model.revision={model.revision} is set, but no file of {model.name} is on a hub. Leave it out.")
+    require(model.revision, "model.revision is empty. Give a commit, a tag or a branch, or leave it out.")
+    return replace(model, **pinned(values, {repository_of(first): model.revision}))

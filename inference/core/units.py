@@ -1,0 +1,12 @@
+"""Amounts as messages print them."""
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.{1 if 0 < count < 1e7 else 0}f} MB"
+
+
+def duration(seconds: float) -> str:
+    for size, unit, from_count in ((86400, "days", 2), (3600, "hours", 2), (60, "min", 5), (1, "s", 1)):
+        if seconds >= from_count * size:
+            return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
+    return f"{seconds * 1000:.3g} ms"
