@@ -1,0 +1,1 @@
+_target_: inference.loading.torch_denoiser

@@ -1,0 +1,1 @@
+_target_: inference.parallel.single.OneProcess
