@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from inference.core.geometry import Geometry
 from inference.errors import InputError, require, require_choice, require_whole
@@ -22,6 +23,9 @@ MAX_STEPS = 10_000
 @dataclass(kw_only=True)
 class ModelSettings:
     """The `model` keys. A family subclasses this with its own, and `model.family` names that subclass."""
+
+    implementation: ClassVar[str]
+    """The import path of its `Family`."""
 
     family: str
     name: str
@@ -44,8 +48,8 @@ class ModelSettings:
         raise NotImplementedError
 
     def bind(self, settings: "Settings") -> "Family":
-        """The family's code. A family imports it here, so that its settings can be checked without torch."""
-        raise NotImplementedError
+        """The family's code, which is imported only now, so that settings can be checked without torch."""
+        return resolve_name(self.implementation)(settings)
 
     def check(self, settings: "Settings") -> None:
         require_choice("model.dtype", self.dtype, DTYPES)

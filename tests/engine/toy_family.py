@@ -13,6 +13,8 @@ WIDTH, HEADS, LAYERS, CHUNK_FRAMES = 16, 2, 2, 2
 
 @dataclass(kw_only=True)
 class ToySettings(ModelSettings):
+    implementation = f"{__name__}.Toy"
+
     def geometry(self, height, width):
         return Geometry(
             grid=(CHUNK_FRAMES, height // 8, width // 8),
@@ -29,9 +31,6 @@ class ToySettings(ModelSettings):
             latent_channels=3,
             time_factor=1,
         )
-
-    def bind(self, settings):
-        return Toy(settings)
 
 
 class Toy(Family):

@@ -99,9 +99,10 @@ class Magi(Family):
     runs_token_subsets = True
     released_dtype = "bfloat16"
 
-    def __init__(self, settings: Settings, model: MagiSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.model = model
+        assert isinstance(settings.model, MagiSettings)
+        self.model = settings.model
 
     def schedule(self, timeline: Timeline) -> GuidedSchedule:
         sampler = self.model.sampler

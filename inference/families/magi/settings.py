@@ -2,15 +2,12 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from inference.core.geometry import Geometry
 from inference.core.settings import MAX_STEPS, ModelSettings, Settings
 from inference.errors import require, require_choice, require_whole
 from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, DitShape
-
-if TYPE_CHECKING:
-    from inference.core.family import Family
 
 BASE_WEIGHTS = "inference_weight"
 DISTILLED_WEIGHTS = "inference_weight.distill"
@@ -79,6 +76,8 @@ class SamplerSettings:
 
 @dataclass(kw_only=True)
 class MagiSettings(ModelSettings):
+    implementation = "inference.families.magi.family.Magi"
+
     shape: DitShape
     distill: bool
     fp8: bool
@@ -106,11 +105,6 @@ class MagiSettings(ModelSettings):
             patch_size=shape.patch_size,
             decoded_together=PIECE_LATENTS,
         )
-
-    def bind(self, settings: Settings) -> "Family":
-        from inference.families.magi.family import Magi
-
-        return Magi(settings, self)
 
     @property
     def weights_folder(self) -> str:

@@ -52,9 +52,10 @@ class Wan(Family):
     takes_euler_steps = False
     noises_prefix = False
 
-    def __init__(self, settings: Settings, model: WanSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.model = model
+        assert isinstance(settings.model, WanSettings)
+        self.model = settings.model
 
     def schedule(self, timeline: Timeline) -> WanSchedule:
         name, block = self.model.name, self.model.sampler.block_frames

@@ -4,16 +4,13 @@ import math
 from collections.abc import Sized
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from inference.core.geometry import Geometry
 from inference.core.settings import MAX_FRAMES, ModelSettings, Settings
 from inference.errors import require, require_whole
 from inference.families.wan.files import config_file
 from inference.families.wan.shape import PATCH, SPACE_FACTOR, WanShape, read_shape
-
-if TYPE_CHECKING:
-    from inference.core.family import Family
 
 NOISIEST = 1000
 """The listed step of pure noise, and the time that the transformer is told for it."""
@@ -63,6 +60,8 @@ class WanSampler:
 class WanSettings(ModelSettings):
     """Self-Forcing, Causal Forcing or LongLive. docs/wan.md describes each key."""
 
+    implementation = "inference.families.wan.family.Wan"
+
     root: str
     config: str | None
     weights_file: str
@@ -98,11 +97,6 @@ class WanSettings(ModelSettings):
             latent_channels=shape.in_dim,
             causal_vae=True,
         )
-
-    def bind(self, settings: Settings) -> "Family":
-        from inference.families.wan.family import Wan
-
-        return Wan(settings, self)
 
     def accepted_steps(self, wanted: int) -> int:
         return min(wanted, len(self.sampler.steps))
