@@ -11,7 +11,7 @@ EXAMPLES = {
     "download": ("model=magi_4.5b_distill",),
     "plan": ("model=magi_4.5b_distill --memory 24", "model=magi_24b_distill quant=int4 --start image"),
     "sweep": ("--prompts prompts.txt -o runs/reuse preset=fast,balanced", "--recall 8 kv=window,novelty"),
-    "report": ("runs/reuse",),
+    "report": ("runs/reuse", "runs/reuse --metric ssim --cost seconds --setting 'preset=*'"),
     "compare": ("exact.mp4 fast.mp4", "exact.mp4 fast.mp4 --json"),
     "calibrate": ("--prompts prompts.txt --psnr 40",),
     "quantize": ("-o nano_int4 quant=int4",),

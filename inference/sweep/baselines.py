@@ -1,29 +1,40 @@
-"""The plain ways to save as much: fewer steps for reuse, and a window or the model's own reach for KV."""
+"""The plain ways to save as much: fewer steps for FLOPs, and a window or the model's own reach for KV bytes."""
 
 import json
+import math
 from dataclasses import replace
 
-from inference.kv.compressor import Full, Native
-from inference.planning.job import Job
-from inference.planning.work import count_work, fewest_steps
-from inference.reuse.policy import NoReuse
-from inference.sweep.grid import LOSSY, Composer
-from inference.sweep.setting import Entry, Setting, without
+from inference.errors import InputError
+from inference.kv.amount import read_amount
+from inference.sweep.checks import check_setting
+from inference.sweep.grid import Composer
+from inference.sweep.setting import LOSSY, Entry, Setting, lossy_groups, without
+from inference.sweep.work import planned_flops, step_counts
 
 STORAGE_KEYS = ("budget", "bits", "offload")
 """The keys of `kv` that pass from a method to its window."""
+SKIPPING = frozenset(("reuse", "attention", "denoiser"))
+"""The groups whose methods save FLOPs for their own sake, as KV methods do not."""
 
 
-def _fewer_steps(entry: Entry, runs_saved: float, composer: Composer) -> Entry | None:
-    """The fewest plain steps that save no more runs than the entry did. None if that is all of them."""
-    history = ["kv=full"] if entry.setting.sees_all else []
-    plain = composer([*without(entry.reference.overrides, *LOSSY), *history])
-    job = Job(plain.settings, NoReuse(), Full() if plain.sees_all else Native(), plain.settings.chunks_from(0))
-    steps = fewest_steps(job, count_work(job).chunk_runs - runs_saved)
+def _with_steps(entry: Entry, plain: Setting, steps: int | None, composer: Composer) -> Entry | None:
     if steps is None:
         return None
     overrides = [*without(plain.overrides, "num_inference_steps"), f"num_inference_steps={steps}"]
     return replace(entry, setting=composer(overrides))
+
+
+def _fewer_steps(entry: Entry, flops_saved: float, composer: Composer) -> Entry | None:
+    """The fewest plain steps that save no more FLOPs than the entry did. None if that is all of them."""
+    history = ["kv=full"] if entry.setting.sees_all else []
+    plain = composer([*without(entry.reference.overrides, *lossy_groups(entry.reference.overrides)), *history])
+    least = planned_flops(plain.settings) - flops_saved
+    enough = (
+        steps
+        for steps in step_counts(plain.settings)[:-1]
+        if planned_flops(replace(plain.settings, num_inference_steps=steps)) >= least
+    )
+    return _with_steps(entry, plain, next(enough, None), composer)
 
 
 def _with_kv(entry: Entry, choice: str, composer: Composer) -> Setting:
@@ -43,14 +54,43 @@ def _window(entry: Entry, composer: Composer) -> Entry:
     return replace(entry, setting=composer([*plain.overrides, *sizes]))
 
 
-def baselines_of(entry: Entry, runs_saved: float | None, composer: Composer) -> list[tuple[str, Entry]]:
-    """Each with its role, the closest match first. `runs_saved` is measured against the reference."""
-    found = []
-    if entry.setting.reuses and runs_saved is not None and (fewer := _fewer_steps(entry, runs_saved, composer)):
-        found.append(("fewer steps", fewer))
-    if entry.setting.evicts:
-        window = _window(entry, composer)
-        differs_in_kv_only = window.setting.differences(entry.setting) <= {"kv"}
-        found.insert(0 if differs_in_kv_only else len(found), ("window", window))
+def _sized(entry: Entry, window: Setting, budget: str, composer: Composer) -> Entry | None:
+    """None if no window can be that small."""
+    setting = composer([*without(window.overrides, "kv.budget"), f"kv.budget={budget}"])
+    try:
+        check_setting(setting, runs_here=False)
+    except InputError:
+        return None
+    return replace(entry, setting=setting)
+
+
+def baselines_of(entry: Entry, flops_saved: float, kv_bytes: float, composer: Composer) -> list[tuple[str, Entry]]:
+    """Each with its role, the closest match first. Both costs are measured, the saving against the reference."""
+    setting = entry.setting
+    steps: list[tuple[str, Entry | None]] = []
+    windows: list[tuple[str, Entry | None]] = []
+    if skips := bool(flops_saved > 0 and SKIPPING & setting.differences(entry.reference)):
+        steps.append(("fewer steps", _fewer_steps(entry, flops_saved, composer)))
+    window = _window(entry, composer) if setting.evicts else entry
+    if window.id == entry.id and setting.packs and kv_bytes:  # packing alone, which an unpacked window has to match
+        windows.append(("window", _sized(entry, _with_kv(entry, "window", composer), f"{kv_bytes:.0f}B", composer)))
+    elif setting.evicts:
+        windows.append(("window", window))
+    differs_in_kv_only = window.setting.differences(setting) <= {"kv"}
+    found = [*steps, *windows] if skips and not (setting.evicts and differs_in_kv_only) else [*windows, *steps]
+    if setting.evicts:
         found.append(("native", replace(entry, setting=_with_kv(entry, "native", composer))))
-    return found
+    return [(role, baseline) for role, baseline in found if baseline]
+
+
+def dearer(role: str, baseline: Entry, times: float, composer: Composer) -> Entry | None:
+    """The baseline to try in place of one whose setting measured `times` its cost."""
+    plain, settings = baseline.setting, baseline.setting.settings
+    if role == "fewer steps":
+        more = (n for n in step_counts(baseline.reference.settings)[:-1] if n > settings.num_inference_steps)
+        return _with_steps(baseline, plain, next(more, None), composer)
+    if role != "window":
+        return None
+    number, unit = read_amount("kv.budget", settings.kv["budget"])
+    size = math.ceil(number * times * (settings.geometry.chunk_tokens if unit == "chunks" else 1))
+    return _sized(baseline, plain, f"{size}{'B' if unit == 'bytes' else 'tokens'}", composer)

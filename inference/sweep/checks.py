@@ -10,22 +10,23 @@ from inference.config.compose import instantiate
 from inference.core.resources import bundled
 from inference.errors import InputError, require
 from inference.sweep.setting import Case, Entry, Setting
+from inference.sweep.worlds import recall_world
 
 ONE_PROCESS = "inference.parallel.single.OneProcess"
+WEIGHTS = (".safetensors", ".pt", ".pth")
 SAMPLED_BYTES = 2**18
 
 
-def _check_setting(setting: Setting, runs_here: bool) -> None:
+def check_setting(setting: Setting, runs_here: bool) -> None:
     from inference.engine.pipeline import Pipeline
     from inference.kv.compressor import KVCompressor
+    from inference.planning.job import Job
     from inference.reuse.policy import ReusePolicy
 
     settings = setting.settings
     reuse, kv = instantiate(settings.reuse), instantiate(settings.kv)
     require(isinstance(reuse, ReusePolicy), f"reuse={reuse!r} must be a ReusePolicy.")
     require(isinstance(kv, KVCompressor), f"kv={kv!r} must be a KVCompressor.")
-    from inference.planning.job import Job
-
     Job(settings, reuse, kv, chunks=1).check()
     if runs_here:
         Pipeline(settings)
@@ -41,22 +42,27 @@ def check_entries(entries: Sequence[Entry], cases: Sequence[Case], runs_here: bo
             setting.settings.parallel["_target_"] == ONE_PROCESS,
             "A sweep runs each job in one process. Leave out parallel=, and spread jobs with hydra/launcher=.",
         )
-        require(
-            not recall or (model.name.startswith("nano") and setting.settings.height == setting.settings.width == 64),
-            f"--recall is a test of nano at 64x64, not of {model.name} at "
-            f"{setting.settings.width}x{setting.settings.height}. Give --prompts.",
-        )
+        if recall:
+            size, side = (setting.settings.width, setting.settings.height), model.trained_size
+            require(
+                recall_world(model.name).recall_caption == cases[0].prompt,
+                f"{model.name} has other recall clips than the sweep's first model. Give it a sweep of its own.",
+            )
+            require(
+                size == (side, side),
+                f"--recall is a test of {model.name} at {side}x{side}, not at {size[0]}x{size[1]}. Give --prompts.",
+            )
     for setting in settings.values():
         try:
-            _check_setting(setting, runs_here)
+            check_setting(setting, runs_here)
         except InputError as error:
             raise InputError(f"With {' '.join(setting.overrides) or 'the defaults'}: {error}") from error
 
     from inference.engine.request import make_request
 
     for reference in {entry.reference.id: entry.reference for entry in entries}.values():
-        for prompt in dict.fromkeys(case.prompt for case in cases):
-            make_request(reference.settings, prompt)
+        for case in {(case.prompt, case.content): case for case in cases}.values():
+            make_request(reference.settings, case.prompt, image=case.image, video=case.video)
 
 
 def _fingerprint(location: str) -> str:
@@ -64,7 +70,7 @@ def _fingerprint(location: str) -> str:
     builtin = location.startswith(BUILTIN)
     root = bundled("assets") / location.removeprefix(BUILTIN) if builtin else Path(location).expanduser()
     digest = hashlib.sha256()
-    for path in sorted(root.rglob("*.safetensors")):
+    for path in [root] if root.is_file() else sorted(each for each in root.rglob("*") if each.suffix in WEIGHTS):
         with path.open("rb") as file:
             digest.update(str(file.seek(max(0, file.seek(0, os.SEEK_END) - SAMPLED_BYTES))).encode())
             digest.update(file.read())

@@ -4,17 +4,21 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from inference.core.version import VERSION
 from inference.errors import InputError, require
-from inference.sweep.setting import Entry
+from inference.sweep.setting import Case, Entry
 
 FORMAT = "magiflow.sweep"
 FORMAT_VERSION = 1
 CSV, REPORT, PLOT = "results.csv", "report.html", "quality_cost.png"
+SUMMARIES = ("summary.csv", "summary.md", "summary.tex", "quality_cost.svg", "quality_cost.pdf")
+"""The first release did not write these, so in its folders they can only be the user's."""
 
 Json = dict[str, Any]
 
@@ -45,6 +49,11 @@ def _read_json(path: Path) -> Json | None:
         raise InputError(f"Cannot read {path}: {error}. Delete it, and run the sweep again.") from error
 
 
+def is_whole(video: Path, result: Json) -> bool:
+    size = video.stat().st_size if video.exists() else 0
+    return size > 0 and size == result.get("video_bytes", size)
+
+
 @dataclass(frozen=True)
 class Folder:
     root: Path
@@ -67,10 +76,12 @@ class Folder:
     def check(self) -> None:
         """Refuse a folder whose files a sweep would overwrite. Creates nothing."""
         require(self.root.is_dir() or not self.root.exists(), f"{self.root} is a file. Give -o a folder.")
-        taken = [name for name in (CSV, REPORT, PLOT) if (self.root / name).exists()]
+        header = self._header() or {}
+        ours = [*((CSV, REPORT, PLOT) if header else ()), *header.get("summaries", ())]
+        taken = [name for name in (CSV, REPORT, PLOT, *SUMMARIES) if name not in ours and (self.root / name).exists()]
         require(
-            self._header() or not taken,
-            f"{self.root} holds {' and '.join(taken)}, which no sweep wrote. Choose another -o.",
+            not taken,
+            f"{self.root} holds {' and '.join(taken)}, which no sweep wrote. Move that away, or choose another folder.",
         )
 
     def claim(self, weights: Mapping[str, str]) -> None:
@@ -81,7 +92,7 @@ class Folder:
                 known.get(location, fingerprint) == fingerprint,
                 f"The weights in {location} have changed since {self.root} was written. Choose another -o.",
             )
-        header = {"format": FORMAT, "version": FORMAT_VERSION, "weights": {**known, **weights}}
+        header = {"format": FORMAT, "version": FORMAT_VERSION, "weights": {**known, **weights}, "summaries": SUMMARIES}
         _write_json(self.root / "sweep.json", header)
 
     def _entry_path(self, entry: str) -> Path:
@@ -91,6 +102,7 @@ class Folder:
         """Add the entry, or add a `role` or a `baseline` to it. It keeps the overrides that first named it."""
         first = {
             "id": entry.id,
+            "release": VERSION,
             "added": time.time_ns(),
             "reference": entry.reference_entry.id,
             "role": "method",
@@ -113,6 +125,15 @@ class Folder:
 
     def results(self, entry: str) -> list[Json]:
         return list(filter(None, map(_read_json, self.root.glob(f"videos/{entry}/*.json"))))
+
+    def lacks(self, entry: Entry, case: Case, columns: Iterable[str]) -> bool:
+        """Whether the result is missing, failed or without these columns, or a file of it is gone or cut short."""
+        result, video = self.result(entry.id, case.id), self.file(entry.id, case.id, ".mp4")
+        if result is None or result["error"] or any(column not in result["values"] for column in columns):
+            return True
+        return not is_whole(video, result) or (
+            entry.is_reference and not zipfile.is_zipfile(self.file(entry.id, case.id, ".npz"))
+        )
 
     def store(self, entry: str, case: str, result: Json) -> None:
         _write_json(self.file(entry, case, ".json"), result)

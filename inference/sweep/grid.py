@@ -1,5 +1,6 @@
 """From the command line's overrides to checked settings and their references."""
 
+import contextlib
 import itertools
 import math
 import shlex
@@ -14,18 +15,18 @@ from hydra.errors import HydraException
 from inference.config.compose import compose
 from inference.core.resources import bundled
 from inference.errors import InputError, require, require_whole
-from inference.sweep.setting import Entry, Setting, is_under, key_of, without
+from inference.sweep.earlier import agrees
+from inference.sweep.folder import Json
+from inference.sweep.setting import Entry, Setting, digest, is_under, key_of, lossy_groups, without
 
 MAX_SETTINGS = 1_000
 MAX_VIDEOS = 100_000
-LOSSY = ("preset", "reuse", "kv", "quant")
-"""Never part of a reference."""
 APPROXIMATE = (
     *("num_inference_steps", "alone_run", "attention", "denoiser", "compile", "offload"),
     *("model.dtype", "model.vae.dtype", "model.text_encoder.dtype"),
     *(f"model.sampler.{key}" for key in ("window_size", "noise2clean_kvrange", "clean_chunk_kvrange")),
 )
-"""Part of the reference when fixed. When swept, the reference takes the model's own value."""
+"""Part of the reference when fixed and not lossy. When swept, the reference takes the model's own value."""
 COMPONENTS = ("reuse", "kv", "quant", "attention", "denoiser")
 SEARCH_PATH = "hydra.searchpath"
 
@@ -111,16 +112,26 @@ class Arguments:
 
 
 class Composer:
-    """Composes each list of overrides once."""
+    """Composes each list of overrides once. `earlier` are a folder's entries that another release wrote."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Sequence[Json] = ()) -> None:
         self._known: dict[Point, Setting] = {}
+        self._earlier = earlier
 
-    def __call__(self, overrides: Sequence[str]) -> Setting:
+    def _composed(self, overrides: Sequence[str]) -> Setting:
         point = tuple(overrides)
         if point not in self._known:
             self._known[point] = Setting(point, replace(compose(point), progress=False))
         return self._known[point]
+
+    def __call__(self, overrides: Sequence[str]) -> Setting:
+        """Releases add config keys, which changes every id. A setting that the folder holds keeps its old one."""
+        setting = self._composed(overrides)
+        for entry in self._earlier:
+            with contextlib.suppress(InputError):  # its config files may be gone
+                if agrees(entry["config"], setting.config) and self._composed(entry["overrides"]).id == setting.id:
+                    return replace(setting, stored_id=digest(entry["config"]))
+        return setting
 
     def applies(self, override: str, point: Point) -> bool:
         """Whether the method that the point chooses has this key: `reuse=none` has no threshold."""
@@ -157,7 +168,7 @@ def entries_of(
     reset = [key for key in swept if is_under(key, APPROXIMATE)]
     entries = []
     for setting in settings:
-        exact = [*without(setting.overrides, *LOSSY, *reset), *history]
+        exact = [*without(setting.overrides, *lossy_groups(setting.overrides), *reset), *history]
         reference = composer([*without(exact, *map(key_of, named)), *named])
         sizes = sorted(setting.differences(reference) & {"height", "width", "num_frames"})
         require(

@@ -50,9 +50,12 @@ class Task:
     """Tells this run of the command from others."""
     jobs: Sequence[Job]
     progress: bool
+    prompts: tuple[str, ...]
+    """All of the sweep's, so that the first job to load a text encoder leaves none for the others."""
 
     def __call__(self, config: DictConfig) -> None:
         job, worker = self.jobs[config.job], process_worker(self.folder, self.metrics, self.sweep)
+        worker.encode(job.entry.setting, self.prompts)
         errors = [error for case in job.cases if (error := worker.run(job.entry, case)["error"])]
         if self.progress:
             name = " ".join([*job.entry.setting.overrides, f"seed={job.cases[0].seed}"])

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from inference.errors import require
+from inference.evaluation.named import NAMES
 from inference.sweep.folder import Folder, Json
-from inference.sweep.metrics import COSTS, LEADING, QUALITY, TRAILING
-from inference.sweep.setting import WITHOUT_EFFECT, key_of, without
+from inference.sweep.metrics import COSTS, LEADING, LOWER_IS_BETTER, QUALITY, TRAILING
+from inference.sweep.setting import WITHOUT_EFFECT, is_under, key_of, lossy_groups, without
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 CASE = ["prompt", "seed", "clip"]
 ROLES = ("reference", "method", "fewer steps", "window", "native")
 DEFAULT_CHOICES = ("preset=none", "reuse=none", "quant=none")
+EQUAL_COST = 1.01
+"""A setting that costs over this many times its baseline has no gain over it."""
 
 
 def shown_overrides(entry: Json) -> list[str]:
@@ -24,10 +27,11 @@ def shown_overrides(entry: Json) -> list[str]:
 
 
 def shared_overrides(entries: Sequence[Json]) -> list[str]:
-    """Those of every reference, which every other entry has too or replaces."""
+    """Those of every reference, which every other entry has too or replaces. None of them is lossy."""
     references = [entry["overrides"] for entry in entries if entry["role"] == "reference"]
-    keys = set.intersection(*(set(map(key_of, entry["overrides"])) for entry in entries)) - {"kv"}
-    shared = (item for item in shown_overrides(entries[0]) if key_of(item) in keys)
+    keys = set.intersection(*(set(map(key_of, entry["overrides"])) for entry in entries))
+    lossy = lossy_groups(entries[0]["overrides"])
+    shared = (item for item in shown_overrides(entries[0]) if key_of(item) in keys and not is_under(item, lossy))
     return [item for item in shared if all(item in overrides for overrides in references)]
 
 
@@ -74,15 +78,18 @@ def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     for entry in sorted(entries, key=_place):
         about = {name: labels.get(entry[name]) for name in ("reference", "baseline")}
         about |= {"setting": labels[entry["id"]], "role": entry["role"], **{key: _value_of(entry, key) for key in keys}}
-        for result in sorted(source.results(entry["id"]), key=lambda r: (r["prompt"], r["clip"] or 0, r["seed"])):
+        for result in sorted(
+            source.results(entry["id"]), key=lambda r: (r["prompt"], r["clip"] or 0, r["seed"], r["case"])
+        ):
             row = about | result | result["values"] | {"status": "failed" if result["error"] else "ok"}
+            row["source"] = next(iter(result.get("files", {}).values()), None)
             for column, suffix in (("video", ".mp4"), ("kept_tokens", ".png")):
                 path = source.file(entry["id"], result["case"], suffix)
                 row[column] = path.relative_to(source.root).as_posix() if path.exists() else None
             rows.append(row)
             measured |= {name for name, value in result["values"].items() if value is not None}
-    quality = [name for name in QUALITY if name in measured or name in ("psnr", "ssim")]
-    metrics = [*quality, *sorted(measured - {*QUALITY, *COSTS}), *COSTS]
+    quality = [name for name in (*QUALITY, *NAMES) if name in measured or name in ("psnr", "ssim")]
+    metrics = [*quality, *sorted(measured - {*quality, *COSTS}), *COSTS]
     results = pd.DataFrame(rows, columns=[*LEADING, *keys, *metrics, *TRAILING])
     return results.astype({"clip": "Int64", "starved_chunks": "Int64", **dict.fromkeys(metrics, float)})
 
@@ -99,11 +106,31 @@ def _interval(values: "pd.Series") -> tuple[float, float, float]:
     return paired_interval(values.dropna()) if values.notna().any() else (math.nan,) * 3
 
 
+def paired(rows: "pd.DataFrame", others: "pd.DataFrame", column: str) -> "pd.DataFrame":
+    """`own` and `other` values of the column, for each prompt and seed on which both have one."""
+    keys = ["case"] if "case" in rows else CASE
+    own, other = (side[[*keys, column]].dropna(subset=column) for side in (rows, others))
+    return own.rename(columns={column: "own"}).merge(other.rename(columns={column: "other"}), on=keys)
+
+
+def ratio(rows: "pd.DataFrame", others: "pd.DataFrame", column: str) -> float:
+    """Of the column's means, over the prompts and seeds that both have."""
+    own, other = paired(rows, others, column)[["own", "other"]].sum()
+    return float(own / other) if other else math.inf if own else math.nan
+
+
+def matched_cost(role: str) -> str:
+    """The column in which a baseline of this role must cost no less than the setting that is held to it."""
+    return "flops" if role == "fewer steps" else "kv_bytes_peak"
+
+
 def summarise(results: "pd.DataFrame", metric: str = "psnr", against: str | None = None) -> "pd.DataFrame":
     """A row for each setting, with the mean of every measured column.
 
-    `low` and `high` bound the mean of `metric` at 95%. `gain`, `gain_low` and `gain_high` are its difference
-    from the setting's `baseline`, or from the setting labelled `against`, paired by prompt and seed.
+    `pairs` counts the videos that `metric` scored, and `low` and `high` bound its mean at 95%. `gain`, `gain_low`
+    and `gain_high` are its difference from the setting's `baseline`, or from the setting labelled `against`, over
+    the `gain_pairs` prompts and seeds on which both were scored. `cost_ratio` is the setting's cost over its
+    baseline's. Where that is over 1.01 there is no gain, unless `against` asks for it.
     """
     import pandas as pd
 
@@ -114,14 +141,18 @@ def summarise(results: "pd.DataFrame", metric: str = "psnr", against: str | None
     summary = []
     for (reference, label), rows in groups.items():
         row = {"setting": label, "role": rows["role"].iloc[0], "reference": reference}
-        row |= {"pairs": int(rows["psnr"].count()), "failed": int((rows["status"] == "failed").sum())}
+        row |= {"pairs": int(rows[metric].count()), "failed": int((rows["status"] == "failed").sum())}
         row |= {"starved": int((rows["starved_chunks"] > 0).sum()), **rows[columns].mean()}
         _, row["low"], row["high"] = _interval(rows[metric])
         row["baseline"] = against or rows["baseline"].iloc[0]
-        pairs = rows.merge(groups.get((reference, row["baseline"]), rows[:0]), on=CASE, suffixes=("", " of baseline"))
-        row["gain"], row["gain_low"], row["gain_high"] = _interval(pairs[metric] - pairs[f"{metric} of baseline"])
-        by_prompt = rows.groupby("prompt")[metric].mean().dropna()
-        row["worst"], row["worst_prompt"] = by_prompt.min(), by_prompt.idxmin() if len(by_prompt) else None
+        others = groups.get((reference, row["baseline"]), rows[:0])
+        cost = matched_cost(others["role"].iloc[0]) if len(others) and not against else None
+        row["cost_ratio"] = ratio(rows, others, cost) if cost and cost in rows else math.nan
+        pairs = paired(rows, others[:0] if row["cost_ratio"] > EQUAL_COST else others, metric)
+        row["gain"], row["gain_low"], row["gain_high"] = _interval(pairs["own"] - pairs["other"])
+        row["gain_pairs"] = len(pairs)
+        by_prompt = rows.groupby("prompt")[metric].mean().dropna().sort_values(ascending=metric not in LOWER_IS_BETTER)
+        row["worst_prompt"], row["worst"] = next(iter(by_prompt.items()), (None, math.nan))
         summary.append(row)
     return pd.DataFrame(summary)
 
@@ -131,7 +162,10 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else cell
 
 
-def to_csv(results: "pd.DataFrame") -> bytes:
-    by_chunk = [" ".join(f"{x:.2f}" for x in row) if isinstance(row, list) else "" for row in results["psnr_by_chunk"]]
-    table = results.assign(psnr_by_chunk=by_chunk).astype(object).map(_inert).astype(results.dtypes.to_dict())
+def to_csv(table: "pd.DataFrame") -> bytes:
+    """Results, or their summary."""
+    if "psnr_by_chunk" in table:
+        lists = (row if isinstance(row, list) else [] for row in table["psnr_by_chunk"])
+        table = table.assign(psnr_by_chunk=[" ".join(f"{x:.2f}" for x in row) for row in lists])
+    table = table.astype(object).map(_inert).astype(table.dtypes.to_dict())
     return str(table.to_csv(index=False, float_format="%.15g")).encode("utf-8-sig", errors="backslashreplace")

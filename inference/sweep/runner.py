@@ -4,21 +4,26 @@ import statistics
 import sys
 import uuid
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from inference.core.version import VERSION
 from inference.errors import require
 from inference.sweep.checks import check_entries, fingerprints
 from inference.sweep.folder import Folder, Json
 from inference.sweep.grid import MAX_VIDEOS, Arguments, Composer, Point, entries_of, expand, settings_of
 from inference.sweep.launch import Job, Task, hydra_config, launch, process_worker, search
 from inference.sweep.metrics import COSTS, QUALITY, column_of, load_metrics
+from inference.sweep.results import matched_cost
 from inference.sweep.setting import Case, Entry, digest, key_of
+from inference.sweep.slurm import leaving_none_running
 
 BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 LOCAL_LAUNCHERS = (".BasicLauncher", ".JoblibLauncher", ".LocalLauncher")
+BASELINE_ROUNDS = 3
 LOADED = ("model", "quant", "attention", "denoiser", "compile", "offload", "device")
 """Settings that differ in one of these keys do not share weights."""
 
@@ -28,6 +33,10 @@ def require_size(videos: int) -> None:
         videos <= MAX_VIDEOS,
         f"{videos:,} videos are over a sweep's limit of {MAX_VIDEOS:,}. Use fewer settings, prompts or seeds.",
     )
+
+
+def _mean(values: Iterable[float]) -> float:
+    return statistics.fmean(list(values) or [float("nan")])
 
 
 def _role(entry: Entry) -> dict[str, str]:
@@ -51,13 +60,16 @@ class Sweep:
     def __post_init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         """All that this run has asked for so far."""
-        self._composer, self._name = Composer(), uuid.uuid4().hex
+        self._name, self._columns = uuid.uuid4().hex, [column_of(name) for name in self.metrics]
+        self._prompts = tuple(dict.fromkeys(case.prompt for case in self.cases))
         self._progress = "progress=false" not in self.arguments.task
 
     def run(self) -> None:
         self.folder.check()
+        self._composer = Composer([entry for entry in self.folder.entries() if entry.get("release") != VERSION])
         hydra = hydra_config(self.folder, self.arguments.hydra)
         sweeper, self._runs_here = hydra.sweeper, hydra.launcher._target_.endswith(LOCAL_LAUNCHERS)
+        self._slurm = hydra.launcher.submitit_folder if hydra.launcher._target_.endswith(".SlurmLauncher") else None
         params = {str(key): value for key, value in (sweeper.get("params") or {}).items()}
         self._swept = [*self.arguments.swept, *map(key_of, params)]
         columns = [*QUALITY, *COSTS, *load_metrics(self.metrics)]
@@ -88,43 +100,60 @@ class Sweep:
         return {item["case"]: item["values"][column] for item in results if item["values"].get(column) is not None}
 
     def _mean(self, entry: Entry, column: str) -> float:
-        return statistics.fmean(self._values(entry, column).values() or [float("nan")])
+        return _mean(self._values(entry, column).values())
 
     def _evaluate(self, points: Sequence[Point]) -> list[Entry]:
         settings = settings_of(points, self._composer)
         entries = entries_of(settings, self._swept, self.arguments.reference, self._composer)
         check_entries(entries, self.cases, self._runs_here)
         self.folder.claim(fingerprints(entries))
+        if self._progress and not self.entries:
+            self._announce(entries)
         self._complete("references", [entry.reference_entry for entry in entries])
         self._complete("settings", entries)
         if self.baselines:
             self._add_baselines([entry for entry in entries if not entry.is_reference])
         return entries
 
-    def _runs_saved(self, entry: Entry) -> float | None:
-        own, exact = self._values(entry, "chunk_runs"), self._values(entry.reference_entry, "chunk_runs")
-        saved = [exact[case] - own[case] for case in own if case in exact]
-        return statistics.fmean(saved) if saved else None
+    def _announce(self, entries: Sequence[Entry]) -> None:
+        from inference.sweep.work import forecast
+
+        wanted = {each.id: each for entry in entries for each in (entry.reference_entry, entry)}.values()
+        lacking = [(entry, sum(self._lacks(entry, case) for case in self.cases)) for entry in wanted]
+        if any(count for _, count in lacking):
+            print(forecast(lacking, self.baselines, self.folder.root), file=sys.stderr)
+
+    def _mean_costs(self, entry: Entry, other: Entry, column: str) -> tuple[float, float]:
+        """Over the cases that both have. NaN if there are none."""
+        own, theirs = self._values(entry, column), self._values(other, column)
+        cases = [case for case in own if case in theirs]
+        return _mean(own[case] for case in cases), _mean(theirs[case] for case in cases)
 
     def _add_baselines(self, entries: Sequence[Entry]) -> None:
-        from inference.sweep.baselines import baselines_of
+        """Baselines are chosen by prediction. One that then measures cheaper than its setting gives way to a dearer."""
+        from inference.sweep.baselines import baselines_of, dearer
 
-        added = []
+        wanted = []
         for entry in entries:
-            found = baselines_of(entry, self._runs_saved(entry), self._composer)
-            for role, baseline in found:
-                if not baseline.is_reference:
-                    self.folder.register(baseline, role=role)
-                    added.append(baseline)
-            if others := [baseline.id for _, baseline in found if baseline.id != entry.id]:
-                self.folder.register(entry, baseline=others[0])
-        self._complete("baselines", added)
+            own, exact = self._mean_costs(entry, entry.reference_entry, "flops")
+            stored = max(self._values(entry, "kv_bytes_peak").values(), default=0)
+            wanted.append((entry, baselines_of(entry, exact - own, stored, self._composer)))
+        for _ in range(BASELINE_ROUNDS):
+            for entry, found in wanted:
+                for role, baseline in found:
+                    if not baseline.is_reference:
+                        self.folder.register(baseline, role=role)
+                if others := [baseline.id for _, baseline in found if baseline.id != entry.id]:
+                    self.folder.register(entry, baseline=others[0])
+            self._complete("baselines", [baseline for _, found in wanted for _, baseline in found])
+            closest, wanted = [(entry, *found[0]) for entry, found in wanted if found], []
+            for entry, role, baseline in closest:
+                own, plain = self._mean_costs(entry, baseline, matched_cost(role))
+                if own > plain > 0 and (larger := dearer(role, baseline, own / plain, self._composer)):
+                    wanted.append((entry, [(role, larger)]))
 
     def _lacks(self, entry: Entry, case: Case) -> bool:
-        result = self.folder.result(entry.id, case.id)
-        if result is None or result["error"] or any(column_of(name) not in result["values"] for name in self.metrics):
-            return True
-        return entry.is_reference and not self.folder.file(entry.id, case.id, ".npz").exists()
+        return self.folder.lacks(entry, case, self._columns)
 
     def _jobs(self, entries: Iterable[Entry]) -> list[Job]:
         """Those that share weights are together, in the order of their first."""
@@ -148,17 +177,22 @@ class Sweep:
         if fresh and self._progress:
             lacking, total = sum(len(job.cases) for job in jobs), len(fresh) * len(self.cases)
             print(f"{name}: {lacking} videos to make, {total - lacking} kept from before", file=sys.stderr)
+        if jobs and self._runs_here:  # before any processes start, each of which would load a text encoder of its own
+            for job in jobs:
+                process_worker(self.folder, self.metrics, self._name).encode(job.entry.setting, self._prompts)
         if jobs:
             self._launch(jobs)
 
     def _launch(self, jobs: Sequence[Job]) -> None:
+        task = Task(self.folder, self.metrics, self._name, jobs, self._progress, self._prompts)
         try:
-            launch(Task(self.folder, self.metrics, self._name, jobs, self._progress), self.arguments.hydra)
+            with leaving_none_running(self._slurm) if self._slurm else nullcontext():
+                launch(task, self.arguments.hydra)
         except Exception as error:  # a process was killed, or the launcher itself failed
             reason = f"The job did not finish. {type(error).__name__}: {' '.join(str(error).split())[:1000]}"
             for job in jobs:
                 left = Job(job.entry, tuple(case for case in job.cases if self._lacks(job.entry, case)))
-                if len(jobs) == 1:
+                if len(jobs) == 1 or self._slurm:  # a job that Slurm ended was cancelled, or is over a limit
                     self._record_lost(left, reason)
                 elif left.cases:  # launchers give up on all jobs when one dies, so each is tried alone
                     self._launch([left])

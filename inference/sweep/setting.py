@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 from inference.core.settings import Settings
@@ -14,6 +15,10 @@ FULL = "inference.kv.compressor.Full"
 NO_REUSE = "inference.reuse.policy.NoReuse"
 WITHOUT_EFFECT = ("seed", "progress", "cache_dir", "save_every_seconds", "check_memory")
 """Keys that do not tell two settings apart. The seed belongs to the case."""
+LOSSY = ("preset", "reuse", "kv", "quant")
+"""Never part of a reference."""
+EXACT_CHOICES = MappingProxyType({"attention": ("auto", "sdpa", "flash"), "denoiser": ("torch", "onnx")})
+"""Any other choice of these groups, and any `_target_` of a user's, is taken to be lossy too."""
 
 
 def digest(*values: object) -> str:
@@ -33,10 +38,22 @@ def without(overrides: Sequence[str], *keys: str) -> tuple[str, ...]:
     return tuple(override for override in overrides if not is_under(override, keys))
 
 
+def lossy_groups(overrides: Sequence[str]) -> tuple[str, ...]:
+    """The groups whose overrides, among these, an exact run leaves out."""
+    written = {key_of(item): item.partition("=")[2] for item in overrides}
+    return LOSSY + tuple(
+        group
+        for group, exact in EXACT_CHOICES.items()
+        if written.get(group, exact[0]) not in exact or f"{group}._target_" in written
+    )
+
+
 @dataclass(frozen=True)
 class Setting:
     overrides: tuple[str, ...]
     settings: Settings
+    stored_id: str | None = None
+    """What the folder calls it, if another release put it there."""
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -48,7 +65,7 @@ class Setting:
 
     @cached_property
     def id(self) -> str:
-        return digest(self.config)
+        return self.stored_id or digest(self.config)
 
     @property
     def reuses(self) -> bool:
@@ -61,6 +78,10 @@ class Setting:
     @property
     def evicts(self) -> bool:
         return self.settings.kv["_target_"] not in (NATIVE, FULL)
+
+    @property
+    def packs(self) -> bool:
+        return self.settings.kv.get("bits") is not None
 
     def differences(self, other: "Setting") -> set[str]:
         """The top-level keys."""
@@ -93,15 +114,25 @@ class Entry:
 
 @dataclass(frozen=True)
 class Case:
-    """A prompt and a seed; with `clip`, one of nano's recall clips."""
+    """A prompt and a seed, and what the video continues: an image, a video, or a recall clip."""
 
     prompt: str
     seed: int
     clip: int | None = None
+    image: str | None = None
+    video: str | None = None
+    content: str | None = None
+    """A hash of the image or the video. It, and not the path, tells cases apart."""
 
     @property
     def id(self) -> str:
-        return digest(self.prompt, self.seed, self.clip)
+        return digest(self.prompt, self.seed, self.clip, *([self.content, bool(self.image)] if self.content else []))
+
+    @property
+    def files(self) -> dict[str, str]:
+        """By the name of the call's argument."""
+        return {name: path for name, path in (("image", self.image), ("video", self.video)) if path}
 
     def empty_result(self) -> dict[str, Any]:
-        return asdict(self) | {"case": self.id, "values": {}}
+        about = {"prompt": self.prompt, "seed": self.seed, "clip": self.clip, "files": self.files}
+        return about | {"case": self.id, "values": {}}

@@ -4,22 +4,31 @@ import json
 import logging
 import os
 import shutil
+import subprocess
 import sys
 import types
 from pathlib import Path
 
+import imageio.v3 as iio
 import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 from hydra._internal.core_plugins import basic_sweeper
 from hydra.core.plugins import Plugins
+from transformers import T5EncoderModel
 
 from inference.cli.main import main
+from inference.config.compose import instantiate
 from inference.engine import loading
 from inference.evaluation.metrics import psnr, ssim
+from inference.evaluation.motion import motion
+from inference.evaluation.vmaf import vmaf
+from inference.media.writer import write_video
 from inference.nano.checker import following
 from inference.nano.recall import RECALL_OVERRIDES, RecallClip
-from inference.sweep import grid, load_results, report, runner, summarise
+from inference.sweep import grid, load_results, runner, summarise
+from inference.sweep.report import outputs
+from inference.sweep.report import page as report_page
 
 pytestmark = pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning")
 
@@ -44,6 +53,16 @@ def page(folder):
     return BeautifulSoup((folder / "report.html").read_text("utf-8"), "html.parser")
 
 
+def regenerated(folder, row, output):
+    """The frames that the page's command for this result gives, as a shell splits it."""
+    data = json.loads(page(folder).script.string)
+    (setting,) = [each for name, each in data["settings"] if name in row["video"]]
+    command = f"{dict(data['cases'])[row['case']]['command']} {setting['arguments']}"
+    words = subprocess.run(["sh", "-c", f"printf '%s\\0' {command}"], capture_output=True, text=True).stdout
+    assert main([*words.split("\0")[1:-1], "-o", f"{output}/"]) == 0
+    return np.stack([iio.imread(path) for path in sorted(output.glob("*.png"))])
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _compose_once():
     with pytest.MonkeyPatch.context() as patch:
@@ -66,9 +85,15 @@ def first(tmp_path_factory):
 
 
 @pytest.fixture
-def later(first, tmp_path, monkeypatch):
-    """A copy of the first sweep's folder. Plots are slow, and are left out."""
-    monkeypatch.setattr(report, "plot", lambda *args, **kwargs: b"")
+def no_plots(monkeypatch):
+    """They are slow."""
+    monkeypatch.setattr(outputs, "plot_files", lambda *args: {})
+    monkeypatch.setattr(report_page, "inline_plot", lambda *args: "")
+
+
+@pytest.fixture
+def later(first, tmp_path, monkeypatch, no_plots):
+    """A copy of the first sweep's folder."""
     monkeypatch.chdir(tmp_path)
     return shutil.copytree(first.folder, tmp_path / "runs")
 
@@ -109,17 +134,15 @@ def test_prompts_stay_text(first):
     assert [row["prompt"] for row in rows] == [{AWKWARD: f"'{AWKWARD}"}.get(p, p) for p in first.results["prompt"]]
     assert [float(row["psnr"]) for row in rows] == pytest.approx(list(first.results["psnr"]))
     data, _ = page(first.folder)("script")
-    assert {case["prompt"] for case in json.loads(data.string)["cases"]} == {PLAIN, AWKWARD}
+    assert {case["prompt"] for _, case in json.loads(data.string)["cases"]} == {PLAIN, AWKWARD}
 
 
 def test_the_report_is_offline_and_shows_starvation(first):
     soup = page(first.folder)
-    assert all(tag["src"].startswith("data:") for tag in soup(src=True))
-    assert not soup("link")
+    assert not soup(src=True)
+    assert [tag["href"] for tag in soup("link")] == ["data:,"]
     assert "4 starved" in soup.text
-    assert f"{summarise(first.results)['psnr'][1]:.1f}" in [tag.text for tag in soup("b")]
-    cases = json.loads(soup.script.string)["cases"]
-    assert {first.folder / video["video"] for case in cases for video in case["videos"]} == set(stamps(first.folder))
+    assert f"{summarise(first.results)['psnr'][1]:.1f}" in [tag.text for tag in soup(class_="value")]
 
 
 def test_a_failure_is_listed_and_only_it_is_done_again(later, monkeypatch, capsys):
@@ -146,6 +169,95 @@ def test_a_failure_is_listed_and_only_it_is_done_again(later, monkeypatch, capsy
     after = stamps(later)
     assert len(after) == len(before) + 1
     assert before.items() <= after.items()
+
+
+@pytest.mark.parametrize("damage", ["cut", "zeroed"])
+def test_damaged_and_missing_files_are_made_again(first, later, damage):
+    rows = first.results.set_index(["setting", "prompt", "seed"])
+    frames, video = (
+        (later / rows["video"]["exact", PLAIN, 0]).with_suffix(".npz"),
+        later / rows["video"][METHOD, PLAIN, 0],
+    )
+    whole, before = frames.read_bytes(), stamps(later)
+    frames.write_bytes(whole[:5000] if damage == "cut" else whole[:5000] + bytes(2000) + whole[7000:])
+    video.write_bytes(video.read_bytes()[:900]) if damage == "cut" else video.unlink()
+    assert sweep(later, *GRID) == 0
+    assert {path for path, stamp in stamps(later).items() if stamp != before[path]} == {
+        video,
+        frames.with_suffix(".mp4"),
+    }
+    assert list(load_results(later)["psnr"]) == list(first.results["psnr"])
+
+
+def test_a_users_lossy_attention_is_measured_against_the_exact_run(later, monkeypatch, nano):
+    def lossy(keep):
+        return lambda queries, blocks: keep * exact(queries, blocks)
+
+    exact = instantiate(nano.settings.attention)
+    monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(lossy=lossy))
+    assert sweep(later, "attention._target_=mine.lossy", "+attention.keep=0.8,0.9") == 0
+    rows = load_results(later).dropna(subset="attention.keep")
+    own = nano.variant(*SMALL, "attention._target_=mine.lossy", "+attention.keep=0.8")(PLAIN).frames
+    assert list(rows["reference"]) == ["exact"] * 2
+    assert rows["psnr"].iloc[0] == pytest.approx(psnr(own, nano.variant(*SMALL)(PLAIN).frames))
+
+
+def test_a_plug_ins_savings_are_counted_and_get_a_baseline(later, monkeypatch):
+    def shallow(settings, device):
+        dit = loading.torch_denoiser(settings, device)
+        del dit.layers[2:]
+        return dit
+
+    monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(shallow=shallow))
+    assert sweep(later, "denoiser._target_=mine.shallow") == 0
+    summary = summarise(load_results(later).query("seed == 0 and prompt == @PLAIN")).set_index("setting")
+    row = summary.loc["denoiser._target_=mine.shallow"]
+    assert row["flops"] / summary["flops"]["exact"] == pytest.approx(2 / 5, abs=0.03)
+    assert (row["reference"], row["baseline"], row["gain_pairs"]) == ("exact", "num_inference_steps=4", 1)
+
+
+def test_all_prompts_are_encoded_with_one_load(later, monkeypatch):
+    loads, load = [], T5EncoderModel.from_pretrained
+    monkeypatch.setattr(T5EncoderModel, "from_pretrained", lambda *a, **named: loads.append(a) or load(*a, **named))
+    as_large = ("model.text_encoder.keep_loaded=false", f"model.text_encoder.cache_dir={later}/cache")
+    assert sweep(later, *as_large, "num_frames=8", prompts=["a red square", "a blue circle", "a green shape"]) == 0
+    assert len(loads) == 1
+
+
+def test_images_and_clips_are_continued_and_their_commands_give_the_scored_frames(tmp_path, nano, no_plots, capsys):
+    clip = nano(PLAIN, num_frames=8, num_inference_steps=4).frames
+    iio.imwrite(tmp_path / "it's $a.png", clip[0])
+    iio.imwrite(tmp_path / "other.png", clip[7])
+    write_video(tmp_path / "clip.mp4", clip, 24)
+    shots = [{"prompt": "-red", "image": name} for name in ("it's $a.png", "other.png")]
+    shots += [{"prompt": "a=red", "video": "clip.mp4"}]
+    (tmp_path / "shots.jsonl").write_text("\n".join(map(json.dumps, shots)))
+    folder, small = tmp_path / "runs", ["num_frames=8", "num_inference_steps=4", "device=cpu", "seed=3"]
+    arguments = ["--prompts", str(tmp_path / "shots.jsonl"), "-o", str(folder), "--vbench", "--metric", "vmaf"]
+    assert main(["sweep", *arguments, *small, "--metric", "motion"]) == 0
+    assert "To make: 3 videos, of about" in capsys.readouterr().err
+    results = load_results(folder)
+    assert sorted(Path(source).name for source in results["source"]) == ["clip.mp4", "it's $a.png", "other.png"]
+    for index, row in results.iterrows():
+        scored = np.load((folder / row["video"]).with_suffix(".npz"))["frames"]
+        assert regenerated(folder, row, tmp_path / f"again{index}").tolist() == scored.tolist()
+        assert (row["vmaf"], row["motion"]) == (vmaf(scored, scored), motion(scored))
+    assert sorted(path.name for path in folder.glob("vbench/*/*")) == ["-red-0.mp4", "-red-1.mp4", "a=red-0.mp4"]
+
+
+def test_the_first_releases_folder_opens_and_is_added_to(first, tmp_path, no_plots, capsys):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "sweep_v1", tmp_path / "runs")
+    assert main(["report", str(folder)]) == 0
+    assert f"{METHOD}: PSNR is 17.3 dB" in capsys.readouterr().out
+    before, old = stamps(folder), load_results(folder)
+    assert sweep(folder, *GRID, "seed=0,5") == 0
+    assert sweep(folder, "kv=importance", "kv.budget=0.5", "--no-baselines") == 0
+    assert before.items() <= stamps(folder).items()
+    results = load_results(folder)
+    assert list(results["setting"].unique()) == list(old["setting"].unique())
+    assert results[results["seed"] == 0].reset_index(drop=True).equals(old)
+    fresh = first.results[(first.results["prompt"] == PLAIN) & (first.results["setting"] == METHOD)]
+    assert list(results["psnr"][results["setting"] == METHOD]) == pytest.approx(list(fresh["psnr"]), abs=0.05)
 
 
 def test_a_rerun_launches_nothing(later, monkeypatch):
@@ -201,7 +313,7 @@ def test_a_searching_sweeper_is_given_the_means(first, later, monkeypatch):
     assert told == [pytest.approx([rows["psnr"].mean(), rows["chunk_runs"].mean()])]
 
 
-def test_recall_against_full_history(tmp_path, nano):
+def test_recall_against_full_history(tmp_path, nano, no_plots):
     overrides = ["kv=importance", "kv.budget=1", "num_inference_steps=4", "device=cpu"]
     assert main(["sweep", "--recall", "2", "-o", str(tmp_path), *overrides]) == 0
     results = load_results(tmp_path)
@@ -218,7 +330,7 @@ def test_recall_against_full_history(tmp_path, nano):
     assert rows["psnr"]["method"] == pytest.approx(psnr(own, full))
     assert list(rows["kept_tokens"].notna()) == [False, True, True, False]
     assert np.load((tmp_path / rows["video"]["reference"]).with_suffix(".npz"))["frames"].tolist() == full.tolist()
-    assert "Which tokens were kept" in page(tmp_path).text
+    assert regenerated(tmp_path, rows.loc["method"], tmp_path / "again").tolist() == own.tolist()
 
 
 @pytest.mark.parametrize(
@@ -228,6 +340,7 @@ def test_recall_against_full_history(tmp_path, nano):
         (["kv=full", "kv.budget=1"], "kv.budget=1 needs a method that evicts"),
         (["hydra/launcher=nowhere"], "There is no config 'hydra/launcher/nowhere'"),
         (["--metric", "math.nothing"], "Cannot import --metric math.nothing"),
+        (["--metric", "ssim"], "ssim is measured wherever it applies"),
         (["--metric", "math.sqrt"], "must be a function of (frames, reference, prompt)"),
         (["--metric", "inference.evaluation.metrics.psnr"], "a second column called psnr"),
         (["fps=range(1,1000)", "seed=range(200)"], "199,800 videos are over a sweep's limit of 100,000"),

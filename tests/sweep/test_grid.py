@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from inference.errors import InputError
-from inference.sweep.baselines import baselines_of
+from inference.sweep.baselines import baselines_of, dearer
 from inference.sweep.grid import Arguments, Composer, entries_of, expand, settings_of
+from inference.sweep.setting import Entry
+from inference.sweep.work import planned_flops
 
 
 @pytest.fixture(scope="module")
@@ -81,18 +85,56 @@ def test_refusals(composer, overrides, message):
         plan(composer, *overrides)
 
 
-@pytest.mark.parametrize(("runs", "steps"), [(53, 8), (53.5, 12), (1, 4), (365, 60), (366, None)])
-def test_fewer_steps_take_no_fewer_runs_than_the_method(composer, runs, steps):
-    """Six chunks take 6 runs a step, and 5 clean runs."""
+@pytest.mark.parametrize(
+    ("flops_of", "more", "steps"), [(8, 0, 8), (8, 1, 12), (4, -1e8, 4), (60, 0, 60), (60, 1, None)]
+)
+def test_fewer_steps_take_no_fewer_flops_than_the_method(composer, flops_of, more, steps):
     (entry,) = plan(composer, "reuse=flowcache", "alone_run=false")
-    found = baselines_of(entry, 6 * 64 + 5 - runs, composer)
+    exact = entry.reference.settings
+    saved = planned_flops(exact) - planned_flops(replace(exact, num_inference_steps=flops_of)) - more
+    found = baselines_of(entry, saved, 0, composer)
     expected = [("fewer steps", ("alone_run=false", f"num_inference_steps={steps}"))] if steps else []
     assert [(role, baseline.setting.overrides) for role, baseline in found] == expected
 
 
 def test_the_window_has_the_methods_budget_and_bits(composer):
     (entry,) = plan(composer, "kv=importance", "kv.budget=0.5", "kv.bits=4")
-    found = {role: baseline.setting.overrides for role, baseline in baselines_of(entry, 0, composer)}
+    found = {role: baseline.setting.overrides for role, baseline in baselines_of(entry, 1e8, 9000, composer)}
     assert list(found) == ["window", "native"]
     assert set(found["window"]) == {"kv=window", "kv.budget=0.5", "kv.bits=4"}
     assert found["native"] == ("kv=native",)
+
+
+@pytest.mark.parametrize("kv", ["kv=full", "kv=window"])
+def test_packing_is_held_to_an_unpacked_window_of_its_bytes(composer, kv):
+    (entry,) = plan(composer, kv, "kv.bits=4")
+    role, baseline = baselines_of(entry, 0, 51200, composer)[0]
+    assert (role, baseline.setting.overrides) == ("window", ("kv=window", "kv.budget=51200B"))
+
+
+@pytest.mark.parametrize(
+    ("role", "override", "larger"),
+    [
+        ("window", "kv.budget=1", "kv.budget=42tokens"),
+        ("window", "kv.budget=100kB", "kv.budget=130000B"),
+        ("fewer steps", "num_inference_steps=8", "num_inference_steps=12"),
+    ],
+)
+def test_a_baseline_that_measured_too_cheap_grows(composer, role, override, larger):
+    baseline = Entry(composer(["kv=window", override]), composer(["kv=full"]))
+    assert dearer(role, baseline, 1.3, composer).setting.overrides == ("kv=window", larger)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reference"),
+    [
+        (["attention._target_=mine.Lossy", "+attention.keep=0.25,0.5"], ""),
+        (["attention=mine"], ""),
+        (["denoiser._target_=mine.half", "attention=sdpa"], "attention=sdpa"),
+    ],
+)
+def test_a_users_back_end_is_never_the_reference(composer, tmp_path, monkeypatch, overrides, reference):
+    (tmp_path / "attention").mkdir()
+    (tmp_path / "attention" / "mine.yaml").write_text("_target_: mine.Lossy")
+    monkeypatch.chdir(tmp_path)
+    assert {exact for _, exact in pairs(plan(composer, *overrides))} == {reference}

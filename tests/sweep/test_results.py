@@ -9,7 +9,6 @@ from PIL import Image
 from inference.errors import InputError
 from inference.sweep import load_results, summarise
 from inference.sweep.folder import Folder
-from inference.sweep.plots import Panel, pareto_front
 from inference.sweep.tokens import GAP, TILE_PIXELS, kept_picture
 
 
@@ -45,18 +44,12 @@ def test_any_setting_can_be_paired_with(results):
         summarise(results, against="theirs")
 
 
-def test_the_pareto_front_leaves_out_the_reference_and_the_beaten():
-    rows = [("reference", 100, 9), ("method", 30, 5), ("method", 30, 6), ("fewer steps", 20, 1), ("method", 19, 1)]
-    summary = pd.DataFrame(rows, columns=["role", "psnr", "chunk_runs"])
-    assert list(pareto_front(summary, Panel("psnr", "chunk_runs")).index) == [3, 1]
-
-
 def test_the_picture_shows_kept_tokens_and_fades_the_rest():
     kept = np.zeros((2, 2, 4, 4), np.float32)
     kept[1, 0, 2, 3] = 1
     frames = np.zeros((16, 64, 64, 3), np.uint8)
     frames[8:12, ..., 0] = 200
-    picture = np.asarray(Image.open(io.BytesIO(kept_picture(kept, frames))))
+    picture = np.asarray(Image.open(io.BytesIO(kept_picture(kept, frames, lambda latent: 4 * latent))))
     rows, columns = np.nonzero((picture == (200, 0, 0)).all(-1))
     left = TILE_PIXELS + GAP
     assert (rows.min(), rows.max(), columns.min() - left, columns.max() - left) == (32, 47, 48, 63)

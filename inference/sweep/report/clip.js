@@ -1,0 +1,51 @@
+// One video, as a source of frames by number. It is never played: videos that play by their own clocks drift apart.
+"use strict";
+
+class Clip {
+  constructor(path, fps) {
+    Object.assign(this, { path, fps, frames: 0, closed: false });
+    this.video = Object.assign(document.createElement("video"), { muted: true, playsInline: true, preload: "auto" });
+    this.ready = this.load();
+  }
+
+  // Resolves once the video has done `event`, failed, or been closed.
+  after(event) {
+    return new Promise((resolve) => (this.video[`on${event}`] = this.video.onerror = this.wake = resolve));
+  }
+
+  // A browser cannot seek in what a server without Range requests sends, so the whole file is fetched first.
+  // A page opened from the disk may not fetch, and does not need to.
+  async load() {
+    let source = this.path;
+    if (location.protocol !== "file:") {
+      const blob = await fetch(this.path).then((response) => (response.ok ? response.blob() : null)).catch(() => null);
+      if (!blob || this.closed) return;
+      source = this.blobUrl = URL.createObjectURL(blob);
+    }
+    const loaded = this.after("loadeddata");
+    this.video.src = source;
+    await loaded;
+    if (!this.closed && !this.video.error) this.frames = Math.round(this.video.duration * this.fps);
+  }
+
+  get usable() {
+    return this.frames > 0 && !this.closed && !this.video.error;
+  }
+
+  async seek(frame) {
+    frame = Math.min(frame, this.frames - 1);
+    if (!this.usable || frame === this.frame) return;
+    const sought = this.after("seeked");
+    this.video.currentTime = (frame + 0.5) / this.fps;
+    this.frame = frame;
+    await sought;
+  }
+
+  close() {
+    this.closed = true;
+    this.video.removeAttribute("src"); // frees its decoder
+    this.video.load();
+    if (this.blobUrl) URL.revokeObjectURL(this.blobUrl);
+    this.wake?.();
+  }
+}

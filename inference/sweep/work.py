@@ -1,0 +1,45 @@
+"""What the planner says of a sweep's videos before they are made."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from inference.config.compose import instantiate
+from inference.core.settings import Settings
+from inference.planning.job import Job
+from inference.planning.work import count_work
+from inference.sweep.setting import Entry
+from inference.sweep.units import engineering
+
+MP4_SHARE = 0.1
+"""Of the raw frames' bytes, for a detailed picture at the quality that is written."""
+
+
+def planned_flops(settings: Settings) -> float:
+    """Of one video from text. What a method skips by looking at the video is counted as done."""
+    job = Job(settings, instantiate(settings.reuse), instantiate(settings.kv), settings.chunks_from(0))
+    return count_work(job).flops
+
+
+def step_counts(settings: Settings) -> Sequence[int]:
+    """Those that the model accepts, rising to its own."""
+    unit = settings.model.step_unit
+    return range(unit, settings.num_inference_steps + 1, unit)
+
+
+def forecast(lacking: Sequence[tuple[Entry, int]], baselines: bool, folder: Path) -> str:
+    """The work and the disk that so many videos of each entry will take."""
+    videos = flops = disk = 0.0
+    for entry, count in lacking:
+        settings = entry.setting.settings
+        raw = 3 * settings.height * settings.width * settings.num_frames
+        videos += count
+        flops += count and count * planned_flops(settings)
+        disk += count * raw * (MP4_SHARE + entry.is_reference)
+    free = shutil.disk_usage(folder).free
+    return (
+        f"To make: {videos:,.0f} videos, of about {engineering(flops, 'FLOPs')} at most"
+        f"{', and then their baselines' if baselines else ''}. "
+        f"They take up to {engineering(disk, 'B')} of disk, and {'only ' if disk > free else ''}"
+        f"{engineering(free, 'B')} is free."
+    )
