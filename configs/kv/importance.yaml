@@ -1,5 +1,6 @@
 _target_: inference.kv.importance.Importance
 budget: 1 # chunks; or tokens (4096tokens), or bytes (2GB)
+allocation: even # or pyramid, heads, or a share for each layer
 cut: always # or on_entry, as FlowCache does
 strategy: token # or frame, chunk: what is kept whole
 granularity: frame # or token, chunk: which queries score

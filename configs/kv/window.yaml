@@ -1,5 +1,6 @@
 _target_: inference.kv.window.Window
 budget: 1 # chunks; or tokens (4096tokens), or bytes (2GB)
+allocation: even # or pyramid, heads, or a share for each layer
 cut: always # or on_entry, as FlowCache does
 sinks: 0 # the part of the budget that stays with the video's start
 bits: null # 8, 4 or 2 packs the history

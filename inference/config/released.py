@@ -1,5 +1,6 @@
 """Settings that earlier releases stored, under today's names. Their import paths are in `inference/released`."""
 
+import re
 from types import MappingProxyType
 from typing import Any
 
@@ -23,3 +24,8 @@ def upgraded(config: Any) -> Any:
         key: MOVED_TARGETS.get(value, value) if key == "_target_" and isinstance(value, str) else upgraded(value)
         for key, value in config.items()
     }
+
+
+def released_repr(method: object) -> str:
+    """Without the fields added since that are at their defaults, since a resume state knows an object by this."""
+    return re.sub(r", (allocation='even'|guidance_every=1)(?=[,)])", "", repr(method))

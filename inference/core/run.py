@@ -84,6 +84,19 @@ class Route:
         return self.chunk, self.kind
 
 
+class Shortcut(Protocol):
+    """A run's leave to pass by some layers. Residuals are [tokens, D]: what layers added to their input."""
+
+    layers: range
+    taken: bool
+
+    def take(self, residual: Tensor) -> Tensor | None:
+        """Given the residual of the layers before them: what to add in their place, or None to run them."""
+
+    def keep(self, residual: Tensor | None) -> None:
+        """Their residual, if they were run. None if the run ended inside them."""
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """One chunk going through the layers once."""
@@ -99,6 +112,8 @@ class Run:
     needs_velocity: bool = True
     tokens: Tensor | None = None
     """Sorted indices of the tokens to run, or None for all."""
+    shortcut: Shortcut | None = None
+    """Given only to a denoiser that declares `takes_shortcuts`."""
 
 
 class Heads(NamedTuple):

@@ -42,6 +42,7 @@ class ReuseNeeds:
     clean_runs: bool = True
     holds_kv: bool = False
     runs_subsets: bool = False
+    unguided_steps: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from inference.errors import MagiflowWarning, require
 from inference.kv.cache import KVCache
 from inference.planning.job import Job
 from inference.reuse.policy import Choice, Window
+from inference.reuse.shortcut import LayerShortcut
 
 STARVED_ABOVE = 0.15
 """The leftover noise at which a chunk is reported as starved."""
@@ -33,7 +34,12 @@ class Sampler:
         self.geometry, self.schedule = job.settings.geometry, job.schedule
         self.diffusion = job.settings.family.diffusion(self.schedule, denoiser, inputs)
         self.clock = self.schedule.clock
-        self.needs = self.policy.needs(self.clock)
+        self.needs = self.policy.needs(self.clock, self.geometry.layers)
+        self.skippable = self.policy.skippable_layers(self.geometry.layers)
+        require(
+            not self.skippable or getattr(denoiser, "takes_shortcuts", False),
+            f"{type(self.policy).__name__} skips layers, which {type(denoiser).__name__} cannot. Use another reuse=.",
+        )
         self.cache = KVCache(job.kv, job.settings, promotes=not self.needs.clean_runs)
         self.step = 0
         self.flights: dict[int, Flight] = {}
@@ -116,31 +122,49 @@ class Sampler:
 
     def _run(self, planned: Planned, running: Running) -> Run:
         route, weight = planned
+        shortcut = None
         if route.chunk in running:
             flight = self.flights[route.chunk]
             run = self.diffusion.run(route, flight.latent, flight.step, self.step)
+            if self.skippable:
+                shortcut = LayerShortcut(self.policy, self.skippable, flight, route.kind, weight != 0)
         else:
             assert self.finished is not None
             run = self.diffusion.run(route, self._with_prefix(route.chunk, self.finished), None, self.step)
         tokens = running.get(route.chunk) if self.cache.is_held(route.key) else None
-        count = run.latent.shape[1] * self.geometry.frame_tokens if tokens is None else len(tokens)
-        self.tally.chunk_runs += count / self.geometry.chunk_tokens
-        return replace(run, needs_velocity=weight != 0, tokens=tokens)
+        return replace(run, needs_velocity=weight != 0, tokens=tokens, shortcut=shortcut)
+
+    def _share_made(self, run: Run) -> float:
+        """Of one chunk going through all the layers."""
+        tokens = run.latent.shape[1] * self.geometry.frame_tokens if run.tokens is None else len(run.tokens)
+        skipped = len(self.skippable) if run.shortcut is not None and run.shortcut.taken else 0
+        return tokens / self.geometry.chunk_tokens * (1 - skipped / self.geometry.layers)
 
     def _denoise(self, planned: Sequence[Planned], running: Running) -> dict[int, Tensor]:
-        """Each chunk's velocity: the weighted sum of its runs'."""
+        """Each running chunk's velocity."""
         runs = [self._run(one, running) for one in planned]
-        velocities: dict[int, Tensor] = {}
+        passes: dict[int, list[tuple[float, Tensor]]] = {}
         for (route, weight), velocity in zip(planned, self.denoiser(runs, self.cache) if runs else [], strict=True):
             if velocity is not None:
-                part = velocity if weight == 1 else weight * velocity
-                velocities[route.chunk] = velocities[route.chunk] + part if route.chunk in velocities else part
-        return velocities
+                passes.setdefault(route.chunk, []).append((weight, velocity))
+        for run in runs:
+            self.tally.chunk_runs += self._share_made(run)
+        return {chunk: self._guided(self.flights[chunk], weighted) for chunk, weighted in passes.items()}
+
+    def _guided(self, flight: Flight, passes: Sequence[tuple[float, Tensor]]) -> Tensor:
+        """The passes' weighted sum; or, at a step without guidance, the first with what the others last added."""
+        total = reduce(torch.add, (velocity if weight == 1 else weight * velocity for weight, velocity in passes))
+        if flight.step in self.needs.unguided_steps and len(passes) == 1:
+            return total + flight.notes["guidance"]
+        if self.needs.unguided_steps:
+            flight.notes["guidance"] = total - passes[0][1]
+        return total
 
     def _retire(self) -> tuple[int, Tensor] | None:
         oldest = next(iter(self.flights.values()))
         if oldest.step < self.schedule.steps:
             return None
+        self.cache.require_sound()
         self._report_if_starved(oldest)
         self.finished = self.flights.pop(oldest.chunk).latent
         self.diffusion.finish(oldest.chunk, self.finished)

@@ -28,7 +28,6 @@ from inference.export.folder import (
 )
 from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
-from inference.kv.history import History
 
 KV_REMEDY = "Choose another kv=, such as kv=importance, or denoiser=torch."
 READS_HIDDEN = f"reads each layer's input, which stays inside the ONNX graph. {KV_REMEDY}"
@@ -137,7 +136,7 @@ class OnnxDenoiser:
         require(isinstance(cache, KVCache), "denoiser=onnx cannot exchange heads inside its graph. Use parallel=none.")
         assert isinstance(cache, KVCache)
         # A loaded denoiser outlives a change of kv method, so `check_kv` may not have seen this one.
-        require(type(cache.history[0]).complete is History.complete, f"The kv method {READS_HIDDEN}")
+        require(not cache.history[0].needs_all_heads, f"The kv method {READS_HIDDEN}")
         velocities = [self._run(run, cache) for run in runs]
         for layer in self.layers:
             cache.end_layer(layer)

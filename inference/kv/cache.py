@@ -1,5 +1,6 @@
 """All the K/V of one generation: finished chunks' history, and those of chunks in flight."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,12 +27,14 @@ class KVCache:
         """`promotes`: chunks are stored without a clean run, so a scorer's queries must outlive their step."""
         self.geometry, self.cost, self.promotes = settings.geometry, settings.family.cost, promotes
         layers = range(self.geometry.layers)
-        self.history = [compressor.history(layer, settings) for layer in layers]
+        self.history = [method.history(layer, settings) for layer, method in enumerate(compressor.by_layer(settings))]
         self.held: list[dict[RunKey, KV]] = [{} for _ in layers]
         self._this_step: list[dict[RunKey, KV]] = [{} for _ in layers]
         self._queries: dict[int, Tensor] = {}
         self.step, self._retained, self._entering = 0, Retained(), True
         self.tally = Tally()
+        self.watcher: Callable[[Tensor, Sequence[KV], Site], None] | None = None
+        """Is shown the queries and the blocks of each self-attention."""
         self.history_bytes_peak = 0
         self.held_bytes_peak = 0
 
@@ -81,6 +84,8 @@ class KVCache:
         result = None
         if attention is not None:
             blocks = [*self.visible(layer, run), own]
+            if self.watcher is not None:
+                self.watcher(heads.queries, blocks, self.site(layer, run))
             if hasattr(attention, "self_attention"):
                 result = attention.self_attention(heads.queries, blocks, self.site(layer, run))
             else:
@@ -135,6 +140,11 @@ class KVCache:
         self.history_bytes_peak = max(self.history_bytes_peak, sum(layer.nbytes for layer in self.history))
         for history in self.history:
             history.forget(retained)
+
+    def require_sound(self) -> None:
+        """Waits for the device if a scorer has run, so it is called once a chunk."""
+        for history in self.history:
+            history.require_sound()
 
     def kept_share(self) -> Tensor | None:
         """For each token of the chunks stored so far, the share of layers and heads that still hold it.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from inference.core.settings import Settings
 from inference.errors import require
+from inference.kv.allocation import Allocation, check_allocation
 from inference.kv.history import History
 from inference.kv.packing import Packed, Unpacked
 
@@ -21,11 +22,14 @@ class KVCompressor:
     """8, 4 or 2 packs the history; None leaves it in the model's dtype."""
     offload: bool = False
     """Keep the history in host memory, and fetch it a layer ahead."""
+    allocation: Allocation = "even"
+    """How the budget is spread: `even`, `pyramid` over the layers, a list of shares by layer, or among `heads`."""
 
     def __post_init__(self) -> None:
         known = self.bits is None or (isinstance(self.bits, int) and self.bits in (8, 4, 2))
         require(known, f"kv.bits={self.bits} is not known. Choose from 8, 4, 2, or null for no packing.")
         require(isinstance(self.offload, bool), f"kv.offload={self.offload} must be true or false.")
+        check_allocation(self.allocation)
 
     @property
     def sees_all(self) -> bool:
@@ -41,6 +45,20 @@ class KVCompressor:
     def reads_hidden(self) -> bool:
         """Whether it needs each layer's input and all its heads, which only `denoiser=torch` on one device has."""
         return False
+
+    @property
+    def mixes_heads(self) -> bool:
+        """Whether a layer's heads compete for its budget, so that one process must hold them all."""
+        return False
+
+    @property
+    def differs_by_layer(self) -> bool:
+        """Whether layers keep different numbers of tokens."""
+        return self.allocation not in ("even", "heads")
+
+    def by_layer(self, settings: Settings) -> list["KVCompressor"]:
+        """The method that each layer follows."""
+        return [self] * settings.geometry.layers
 
     def packing(self, settings: Settings) -> Unpacked:
         size, dtype = settings.geometry.head_size, getattr(torch, settings.model.dtype)
@@ -70,6 +88,7 @@ class KVCompressor:
 
     def _check_budget(self, settings: Settings) -> None:
         require(self.budget is None, f"kv.budget={self.budget} needs a method that evicts, such as kv=window.")
+        require(self.allocation == "even", f"kv.allocation={self.allocation} needs a budget, as kv=window has.")
 
     def history(self, layer: int, settings: Settings) -> History:
         return History(self.packing(settings), self.offload)

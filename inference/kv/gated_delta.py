@@ -16,9 +16,11 @@ from inference.core.resources import bundled
 from inference.core.run import Heads
 from inference.core.settings import Settings
 from inference.errors import InputError, require
+from inference.kv.bounded import BoundedHistory
 from inference.kv.delta_rule import fold, gating
-from inference.kv.eviction import BoundedHistory, Candidates, Evicting
+from inference.kv.eviction import Candidates, Evicting
 from inference.kv.history import History
+from inference.kv.packing import Parts
 
 FORMAT, VERSION = "magiflow.gated_delta", 1
 REMEDY = "Fit them with `python -m scripts.fit_gated_delta`, and give the file as kv.weights."
@@ -105,6 +107,7 @@ class GatedDelta(Evicting):
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
+        require(not self.mixes_heads, "kv=gated_delta folds a token's heads together. Use another kv.allocation.")
         self.parameters(0, settings)
 
     def history(self, layer: int, settings: Settings) -> History:
@@ -112,6 +115,8 @@ class GatedDelta(Evicting):
 
 
 class FoldingHistory(BoundedHistory):
+    needs_all_heads = True
+
     def __init__(self, method: Evicting, layer: int, settings: Settings, parameters: Parameters) -> None:
         super().__init__(method, layer, settings)
         self.parameters = parameters
@@ -122,13 +127,14 @@ class FoldingHistory(BoundedHistory):
         self.parameters = Parameters(*(tensor.to(self.device) for tensor in self.parameters))
         return self.parameters
 
-    def _evict(self, tokens: Candidates) -> None:
+    def _survivors(self, tokens: Candidates, kept: Tensor, parts: Parts) -> Parts:
         keys, values = tokens.keys[:, : -tokens.keep].float(), tokens.values[:, : -tokens.keep].float()
         fitted, whole = self._fitted(), values.mT.flatten(0, 1)
         g, beta = gating(fitted.a_proj @ whole, fitted.b_proj @ whole + fitted.b_bias, fitted.a_log, fitted.dt_bias)
         heads, _, size = keys.shape
         memory = keys.new_zeros(heads, size, size) if self.memory is None else self.memory
         self.memory = fold(memory, F.normalize(keys, dim=-1), values, g, beta)
+        return parts
 
     def complete(self, attended: Tensor, heads: Heads) -> Tensor:
         if self.memory is None:

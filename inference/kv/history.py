@@ -49,6 +49,9 @@ Spans = Sequence[range] | None
 class History:
     query_tokens = 0
     """How many of a run's last queries `add` needs."""
+    needs_all_heads = False
+    spoilt: Tensor | None = None
+    """Whether anything has gone wrong so far, kept on the device so that finding out does not wait for it."""
 
     def __init__(self, packing: Unpacked, offload: bool) -> None:
         self.packing, self.offload = packing, offload
@@ -58,6 +61,12 @@ class History:
 
     def _placed(self, parts: Parts) -> Parts:
         return [to_host(part, self.device) if self.offload else part.to(self.device) for part in parts]
+
+    def _put(self, segment: Segment, parts: Parts) -> None:
+        segment.parts, segment.fetch, segment.opened = self._placed(parts), None, None
+
+    def _opened(self, segment: Segment) -> KV:
+        return self.packing.unpack(self._on_device(segment))
 
     def _on_device(self, segment: Segment) -> Parts:
         self.prefetch(segment.chunks)
@@ -79,7 +88,7 @@ class History:
             index = positions.to(self.device)[..., None].long() - first
             pairs = zip(fresh, self._on_device(segment), strict=True)
             parts = [torch.where(index >= 0, new.take_along_dim(index.clamp_min(0), 1), old) for new, old in pairs]
-            segment.parts, segment.fetch, segment.opened = self._placed(parts), None, None
+            self._put(segment, parts)
 
     def forget(self, retained: Retained) -> None:
         self.segments = [segment for segment in self.segments if segment.chunks[-1] in retained]
@@ -115,7 +124,7 @@ class History:
         """What is kept of these chunks, oldest first. A cut's survivors are seen all together."""
         blocks = []
         for segment, tokens in self._seen(chunks, spans):
-            keys, values, bias = segment.opened = segment.opened or self.packing.unpack(self._on_device(segment))
+            keys, values, bias = segment.opened = segment.opened or self._opened(segment)
             part = (
                 None
                 if spans is None
@@ -132,6 +141,9 @@ class History:
     def complete(self, attended: Tensor, heads: Heads) -> Tensor:
         """A run's attention result, plus what the history holds in another form than tokens."""
         return attended
+
+    def require_sound(self) -> None:
+        """Raise `InputError` if `spoilt`."""
 
     def close(self) -> None:
         """Drop the copies that were made for reading."""
@@ -154,4 +166,4 @@ class History:
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
         self.device = device
         self.segments = [Segment(range(start, stop), self._placed(parts)) for start, stop, parts in state["segments"]]
-        self.packing.shared = [tensor.to(device) for tensor in state["shared"]]
+        self.packing.shared[:] = [tensor.to(device) for tensor in state["shared"]]

@@ -78,6 +78,8 @@ class Importance(Evicting):
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
+        whole = self.strategy == "token" or not self.mixes_heads
+        require(whole, f"kv.allocation=heads cannot keep a {self.strategy} whole. Use kv.strategy=token.")
         require(
             self.kept_tokens(settings),
             f"kv.budget={self.budget} is less than one {self.strategy}, which kv.strategy={self.strategy} keeps "

@@ -15,7 +15,7 @@ OUT_OF_SIGHT = 0.3
 """The weight of being unlike the newest chunk. It keeps a hidden object's tokens although they resemble each other."""
 
 
-def novelty(vectors: Tensor, newest: int) -> Tensor:
+def novelty(vectors: Tensor, newest: int, out_of_sight: float = OUT_OF_SIGHT) -> Tensor:
     """[heads, tokens]: each vector's distance from the nearest later one, and from the nearest of the `newest`.
 
     A distance is one less the cosine, about the head's mean.
@@ -32,7 +32,7 @@ def novelty(vectors: Tensor, newest: int) -> Tensor:
             to_newest[head, start : start + rows] = cosines[:, -newest:].amax(1)
             cosines[:, :size].masked_fill_(not_later[:size, :size], -1)
             to_later[head, start : start + rows] = cosines.amax(1)
-    return 1 - to_later + OUT_OF_SIGHT * (1 - to_newest)
+    return 1 - to_later + out_of_sight * (1 - to_newest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,10 @@ class Novelty(Evicting):
     def query_tokens(self, settings: Settings) -> int:
         return 0
 
+    def distinctness(self, tokens: Candidates) -> Tensor:
+        return novelty(tokens.values, tokens.geometry.chunk_tokens)
+
     def score(self, tokens: Candidates) -> Tensor:
-        scores = novelty(tokens.values, tokens.geometry.chunk_tokens)
+        scores = self.distinctness(tokens)
         scores[:, scores.shape[1] - int(self.recent * tokens.keep) :] = torch.inf
         return scores

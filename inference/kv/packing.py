@@ -1,4 +1,4 @@
-"""How a layer's history is laid out in memory. Each token is packed by itself, so a cut never rounds twice."""
+"""How a layer's history is laid out in memory. Each token is packed by itself, so evicting never rounds twice."""
 
 from types import MappingProxyType
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inference.core.run import KV
+from inference.kv.candidates import Absorbed
 
 Parts = list[Tensor]
 """Tensors [KV heads, tokens, ...] that together hold some tokens' K/V."""
@@ -44,6 +45,9 @@ class Unpacked:
 
     def unpack(self, parts: Parts) -> KV:
         return KV(*parts)
+
+    def updated(self, parts: Parts, absorbed: Absorbed) -> Parts:
+        raise NotImplementedError("Tokens that merge must be stored with their sizes, by `Counted`.")
 
 
 def hadamard(size: int) -> Tensor:
@@ -96,9 +100,38 @@ class Packed(Unpacked):
     def pack(self, kv: KV) -> Parts:
         self._move_tables(kv.keys.device)
         if not self.shared:
-            self.shared = [vectors.float().mean(1, keepdim=True).bfloat16() for vectors in (kv.keys, kv.values)]
+            self.shared += [vectors.float().mean(1, keepdim=True).bfloat16() for vectors in (kv.keys, kv.values)]
         return self._encode(kv.keys, self.shared[0]) + self._encode(kv.values, self.shared[1])
 
     def unpack(self, parts: Parts) -> KV:
         self._move_tables(parts[0].device)
         return KV(self._decode(parts[0], parts[1], self.shared[0]), self._decode(parts[2], parts[3], self.shared[1]))
+
+
+class Counted(Unpacked):
+    """Another packing, and for each token the log of how many it stands for, which is added to its logit."""
+
+    def __init__(self, inner: Unpacked) -> None:
+        super().__init__(inner.size, inner.dtype)
+        self.inner, self.shared = inner, inner.shared
+
+    @property
+    def token_bytes(self) -> int:
+        return self.inner.token_bytes + self.dtype.itemsize
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.inner.shared_bytes
+
+    def pack(self, kv: KV) -> Parts:
+        return [*self.inner.pack(kv), kv.keys.new_zeros(*kv.keys.shape[:2], 1)]
+
+    def unpack(self, parts: Parts) -> KV:
+        return self.inner.unpack(parts[:-1])._replace(bias=parts[-1].mT)
+
+    def updated(self, parts: Parts, absorbed: Absorbed) -> Parts:
+        """Only the values that changed are rounded again."""
+        values, keys_parts = absorbed.values.to(self.dtype), len(parts) // 2
+        fresh = [*self.inner.pack(KV(values, values))[keys_parts:], absorbed.log_sizes[..., None].to(self.dtype)]
+        pairs = zip(fresh, parts[keys_parts:], strict=True)
+        return parts[:keys_parts] + [torch.where(absorbed.changed[..., None], new, old) for new, old in pairs]

@@ -12,7 +12,6 @@ from torch import Tensor
 from inference.core.run import KV, Attention, Cache, Denoiser, Heads, Run
 from inference.errors import require
 from inference.kv.cache import KVCache
-from inference.kv.history import History
 from inference.parallel.group import Group
 from inference.parallel.shares import head_shares, split
 
@@ -70,7 +69,9 @@ class ExchangingCache:
             return self.cache.attend(layer, whole, exchanged, None)
 
         rows = slice(stretches[own.serves[0]].start, stretches[own.serves[-1]].stop)
-        result = self.cache.attend(layer, whole, exchanged, partial(_attend_rows, attention, rows))
+        if not hasattr(attention, "self_attention"):  # one that tiles the queries must be given them all
+            attention = partial(_attend_rows, attention, rows)
+        result = self.cache.attend(layer, whole, exchanged, attention)
         assert result is not None
         parts = result.split([len(stretch) for stretch in stretches], dim=1)
         received = group.exchange(
@@ -125,7 +126,7 @@ class SharedDenoiser:
 
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
         if isinstance(cache, KVCache):  # `start` has seen the kv method, unless it was given as an object
-            require(type(cache.history[0]).complete is History.complete, f"The kv method {NEEDS_ALL_HEADS}")
+            require(not cache.history[0].needs_all_heads, f"The kv method {NEEDS_ALL_HEADS}")
         self._require_agreement(runs)
         wholes = dict(map(self._part, runs))
         velocities = self.denoiser(list(wholes), ExchangingCache(cache, self.group, wholes))

@@ -44,15 +44,18 @@ def _attention_scratch(job: Job, work: Work) -> float:
     joins = job.on_gpu or not (in_place and bf16 and g.chunk_tokens >= BLOCKED_FROM_TOKENS)
     ungroups = job.on_gpu and group > 1 and (job.kv.adds_bias or not bf16)
     copies = joins * (work.seen_chunks > 1) + ungroups * group
+    sparse = job.counting_attention
+    own = sparse.scratch_bytes(g, seen, job.on_gpu) if hasattr(sparse, "scratch_bytes") else 0
     exchanged = 3 * layer_kv_bytes(job) * (1 + group / 2) if job.ranks > 1 else 0
-    unpacked = seen + PACKING_COPIES * layer_kv_bytes(job) if job.kv.bits and work.history_chunks else 0
-    return seen * copies + exchanged + unpacked
+    opens = (job.kv.bits or job.kv.mixes_heads) and work.history_chunks
+    unpacked = seen + PACKING_COPIES * layer_kv_bytes(job) if opens else 0
+    return max(seen * copies, own) + exchanged + unpacked
 
 
 def step_bytes(job: Job, work: Work) -> int:
     """The tokens of all a step's runs, one layer's K/V of them, and one batch's temporaries."""
     g = job.settings.geometry
-    streams = work.step_runs * math.ceil(g.chunk_tokens / job.ranks) * g.width * g.itemsize
+    streams = (work.step_runs + 3 * work.residual_runs) * math.ceil(g.chunk_tokens / job.ranks) * g.width * g.itemsize
     scratch = job.settings.family.cost.layer_bytes(
         math.ceil(work.run_frames * g.frame_tokens / job.ranks),
         math.ceil(work.step_runs),

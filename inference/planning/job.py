@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from inference.config.compose import instantiate, target_of
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.errors import require
@@ -46,6 +48,26 @@ class Job:
     def schedule(self) -> Schedule:
         return self.settings.family.schedule(self.timeline)
 
+    @property
+    def counting_attention(self) -> Any:
+        """The attention, if it declares `pairs` and so does not compute them all."""
+        return instantiate(self.settings.attention) if hasattr(target_of(self.settings.attention), "pairs") else None
+
+    def _check_layers(self) -> None:
+        name, layers = type(self.reuse).__name__, self.settings.geometry.layers
+        skippable = self.reuse.skippable_layers(layers)
+        by_graph = not getattr(target_of(self.settings.denoiser), "attends_through_cache", True)
+        if skippable:
+            stretch = skippable.step == 1 and skippable.start >= 0 and skippable.stop <= layers
+            require(stretch, f"{name}.skippable_layers gave {skippable}. Return a stretch of range({layers}).")
+            require(not self.reuse.runs_subsets, f"{name} skips both tokens and layers. Skip one or the other.")
+            require(self.reuse.clean_runs, f"{name} skips layers, so it needs clean runs. Set reuse.clean_runs=true.")
+            require(not by_graph, f"{name} skips layers, and denoiser=onnx runs them as one. Use denoiser=torch.")
+            require(self.ranks == 1, f"{name} skips layers, which ranks would decide apart. Use parallel=none.")
+        allocation = f"kv.allocation={self.kv.allocation}"
+        require(not (by_graph and self.kv.allocation != "even"), f"{allocation} needs denoiser=torch, or use even.")
+        require(not (self.ranks > 1 and self.kv.mixes_heads), f"{allocation} needs all heads. Use parallel=none.")
+
     def check(self) -> None:
         """Refuse methods that cannot work with this model and schedule."""
         require(
@@ -55,3 +77,4 @@ class Job:
         )
         self.reuse.check(self.schedule.clock)
         self.kv.check(self.settings)
+        self._check_layers()

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from inference.core.run import Route, RunKey
 from inference.core.schedule import Planned
+from inference.kv.compressor import KVCompressor
 from inference.planning.job import Job
 
 
@@ -30,6 +31,8 @@ class Work:
     """Runs whose K/V live for one layer."""
     seen_chunks: float = 0
     """By one run, its own included."""
+    residual_runs: float = 0
+    """Runs whose residuals are kept, so that layers can be skipped."""
 
 
 @dataclass
@@ -40,33 +43,47 @@ class _Walk:
     def __post_init__(self) -> None:
         job, self.schedule = self.job, self.job.schedule
         self.geometry, self.cost, clock = job.settings.geometry, job.settings.family.cost, self.schedule.clock
-        self.needs = job.reuse.needs(clock)
+        self.needs = job.reuse.needs(clock, self.geometry.layers)
+        self.skips_layers = bool(job.reuse.skippable_layers(self.geometry.layers))
+        self.attention = job.counting_attention
+        self.layers = job.kv.by_layer(job.settings) if job.kv.differs_by_layer else [job.kv]
         self.choices = [job.reuse.fixed_choice(step, clock) for step in range(clock.steps)]
-        self.work = Work(runs_exact=None not in self.choices)
+        self.work = Work(runs_exact=None not in self.choices and not self.skips_layers)
 
-    def _history_tokens(self, route: Route, repeats: int) -> NDArray[np.int64]:
+    def _history_tokens(self, kv: KVCompressor, route: Route, repeats: int) -> NDArray[np.int64]:
         """What the run sees of finished chunks, in each of so many stages."""
         schedule = self.schedule
         chunks = len(route.history) + np.arange(repeats) * (route.kind != "alone" and schedule.reach is None)
         late = (chunks - max(schedule.prefix_chunks, schedule.chunks - schedule.window)).clip(min=0)
-        tokens = self.job.kv.tokens_seen(self.job.settings, chunks, late)
+        tokens = kv.tokens_seen(self.job.settings, chunks, late)
         return (
             tokens
             if route.frames is None
             else tokens.clip(max=sum(map(len, route.frames)) * self.geometry.frame_tokens)
         )
 
+    def _pairs(self, route: Route, tokens: int, whole: bool, repeats: int) -> int:
+        """Of self-attention, in all the layers that attend."""
+        geometry, pairs = self.geometry, []
+        for kv in self.layers:
+            others = self._history_tokens(kv, route, repeats) + len(route.neighbours) * geometry.chunk_tokens
+            self.work.seen_chunks = max(self.work.seen_chunks, (int(others[-1]) + tokens) / geometry.chunk_tokens)
+            if self.attention is None:
+                pairs.append(tokens * (int(others.sum()) + repeats * tokens))
+            else:
+                pairs.append(sum(self.attention.pairs(geometry, tokens, tokens, others).tolist()))
+        return sum(pairs) * (geometry.layers // len(pairs)) - (not whole) * pairs[-1]
+
     def _count(self, planned: list[Planned], repeats: int = 1) -> None:
         work, geometry, cost, runs = self.work, self.geometry, self.cost, 0.0
         for route, weight in planned:
             tokens = geometry.chunk_tokens if route.span is None else len(route.span) * geometry.frame_tokens
-            seen = self._history_tokens(route, repeats) + len(route.neighbours) * geometry.chunk_tokens + tokens
-            keys = int(seen.sum()) + repeats * cost.caption_rows(route.kind, self.job.prompt_rows)
-            attention = cost.attention_flops(tokens * keys * (geometry.layers - (not weight)))
+            captions = repeats * tokens * cost.caption_rows(route.kind, self.job.prompt_rows)
+            pairs = self._pairs(route, tokens, bool(weight), repeats) + captions * (geometry.layers - (not weight))
+            attention = cost.attention_flops(pairs)
             linears = (geometry.layers - 1) * cost.linear_flops(tokens) + cost.linear_flops(tokens, bool(weight))
             work.attention_flops += attention
             work.flops += attention + repeats * linears
-            work.seen_chunks = max(work.seen_chunks, int(seen[-1]) / geometry.chunk_tokens)
             work.run_frames = max(work.run_frames, tokens // geometry.frame_tokens)
             runs += tokens / geometry.chunk_tokens
         routes = [route for route, _ in planned]
@@ -74,6 +91,7 @@ class _Walk:
         work.chunk_runs += repeats * runs
         work.passes += repeats * bool(routes)
         work.held_runs, work.step_runs = max(work.held_runs, len(self.held)), max(work.step_runs, runs)
+        work.residual_runs = work.step_runs * self.skips_layers
         shared = sum(not route.hold and route.kind not in ("clean", "refresh", "alone") for route in routes)
         work.shared_runs = max(work.shared_runs, shared)
 
@@ -98,10 +116,11 @@ def count_work(job: Job) -> Work:
     return _Walk(job).count()
 
 
-def fewest_steps(job: Job, runs: float) -> int | None:
-    """The fewest steps at which the job takes at least so many chunk runs. None if it needs all of its own."""
+def fewest_steps(job: Job, runs: float = 0, flops: float = 0) -> int | None:
+    """The fewest steps at which the job takes at least so many chunk runs and FLOPs. None if it needs all its own."""
     settings, unit = job.settings, job.settings.model.step_unit
     for steps in range(unit, settings.num_inference_steps, unit):
-        if count_work(replace(job, settings=replace(settings, num_inference_steps=steps))).chunk_runs >= runs - 1e-6:
+        work = count_work(replace(job, settings=replace(settings, num_inference_steps=steps)))
+        if work.chunk_runs >= runs - 1e-6 and work.flops >= flops:
             return steps
     return None

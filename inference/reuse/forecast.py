@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from inference.errors import require
+from inference.core.settings import MAX_STEPS
+from inference.errors import require, require_whole
 from inference.reuse.plans import Offsets, Plan, is_nested, resolve
 from inference.reuse.policy import Choice, Clock, Flight, ReusePolicy, Window
 
@@ -18,10 +19,13 @@ class Forecast(ReusePolicy):
 
     plan: str | Plan = "balanced"
     damping: float = 0.75
+    guidance_every: int = 1
+    """With guidance, one run in so many of a stage takes all the passes. The others take the prompt's alone."""
 
     def __post_init__(self) -> None:
         valid = isinstance(self.damping, int | float) and 0 <= self.damping <= 1
         require(valid, f"reuse.damping={self.damping} must be from 0 to 1.")
+        require_whole("reuse.guidance_every", self.guidance_every, 1, MAX_STEPS)
 
     def offsets(self, clock: Clock) -> Offsets:
         return resolve(self.plan, clock.steps // clock.stage_steps, clock.stage_steps)
@@ -31,6 +35,18 @@ class Forecast(ReusePolicy):
 
     def holds_kv(self, clock: Clock) -> bool:
         return not is_nested(self.offsets(clock))
+
+    def unguided_steps(self, clock: Clock) -> frozenset[int]:
+        if not clock.guided:
+            return frozenset()
+        steps, since, last = set(), 0, 0
+        for stage, offsets in enumerate(self.offsets(clock)):
+            for step in (stage * clock.stage_steps + offset for offset in offsets):
+                afresh = step % clock.stage_steps == 0 or any(last < jump <= step for jump in clock.jumps)
+                since, last = 0 if afresh else since + 1, step
+                if since % self.guidance_every:
+                    steps.add(step)
+        return frozenset(steps)
 
     def fixed_choice(self, step: int, clock: Clock) -> bool:
         stage, offset = divmod(step, clock.stage_steps)

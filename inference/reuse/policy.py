@@ -9,7 +9,7 @@ from inference.core.cost import Tally
 from inference.core.run import Flight, Notes
 from inference.core.schedule import Clock, ReuseNeeds
 
-__all__ = ["Choice", "Clock", "Flight", "NoReuse", "Notes", "ReusePolicy", "Window"]
+__all__ = ["Choice", "Clock", "Flight", "NoReuse", "Notes", "Probe", "ReusePolicy", "Window"]
 
 Choice = bool | Tensor
 """Run the chunk, skip it, or run the tokens of a boolean mask [frames, token rows, token columns]."""
@@ -36,6 +36,19 @@ class Window:
     tally: Tally = field(default_factory=Tally)
 
 
+@dataclass(frozen=True)
+class Probe:
+    """A run that has reached the layers which it may skip."""
+
+    flight: Flight
+    kind: str
+    """Its guidance pass: "text", "null" or "alone"."""
+    residual: Tensor
+    """[tokens, width]: what the layers so far have added to their input."""
+    before: Tensor
+    """The same, in the last run of this chunk and pass that went through all the layers."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReusePolicy:
     """Holds settings only; what it remembers goes in the notes, so one policy serves any number of calls."""
@@ -55,6 +68,21 @@ class ReusePolicy:
             flight.notes["velocity"] = velocity
         return flight.latent + clock.size(flight.step) * flight.notes["velocity"]
 
+    def skippable_layers(self, layers: int) -> range:
+        """The stretch of the model's layers that `skips_layers` decides on. By default none."""
+        return range(0)
+
+    def skips_layers(self, probe: Probe) -> bool:
+        """Whether to add those layers' last residual instead of running them. Their last K/V stay visible.
+
+        It is not asked of a clean run, nor while there is no such residual.
+        """
+        return False
+
+    def unguided_steps(self, clock: Clock) -> frozenset[int]:
+        """The own steps at which a run takes the prompt's pass alone, and adds what guidance last added to that."""
+        return frozenset()
+
     def check(self, clock: Clock) -> None:
         """Raise `InputError` if the policy cannot work with this schedule."""
 
@@ -66,8 +94,9 @@ class ReusePolicy:
         """Whether every chunk runs at this own step, for `plan`. None if that depends on the latents."""
         return None
 
-    def needs(self, clock: Clock) -> ReuseNeeds:
-        return ReuseNeeds(self.clean_runs, self.holds_kv(clock) or not self.clean_runs, self.runs_subsets)
+    def needs(self, clock: Clock, layers: int) -> ReuseNeeds:
+        holds = self.holds_kv(clock) or not self.clean_runs or bool(self.skippable_layers(layers))
+        return ReuseNeeds(self.clean_runs, holds, self.runs_subsets, self.unguided_steps(clock))
 
     @property
     def skips_steps(self) -> bool:

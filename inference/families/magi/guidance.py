@@ -50,6 +50,9 @@ def _route(schedule: MagiSchedule, step: int, chunk: int, kind: Pass, needs: Reu
 def plan_step(schedule: MagiSchedule, step: int, running: Collection[int], needs: ReuseNeeds) -> list[Planned]:
     """Runs for the chunks in `running`, and the clean runs that are due. None is made that nothing uses."""
     weights = {chunk: pass_weights(schedule, step, chunk) for chunk in sorted(running)}
+    for chunk, passes in weights.items():
+        if passes["text"] and step - schedule.entry(chunk) in needs.unguided_steps:
+            weights[chunk] = dict.fromkeys(passes, 0.0) | {"text": 1.0}
     finished = schedule.just_finished(step) if needs.clean_runs else None
     # With guidance, the prompt's pass sees a clean run of its own, so it goes before the stored one.
     order: tuple[Pass, ...] = ("clean", "text", "alone")

@@ -1,0 +1,52 @@
+"""Attention over a part of the keys, with the log-sum-exp by which such parts are put together."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inference.core.products import AMPERE, multiplies_bf16
+
+BIAS_ALIGNMENT = 16
+
+
+class Part(NamedTuple):
+    result: Tensor
+    """[batch, heads, queries, head size], in the dtype that it was computed in."""
+    log_mass: Tensor
+    """[batch, heads, queries], fp32."""
+
+
+def cuda_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, generation: int) -> Part:
+    """By a fused kernel of a GPU of that major compute capability."""
+    dtype, aten = queries.dtype, torch.ops.aten
+    flash = generation >= AMPERE and dtype != torch.float32 and torch.backends.cuda.is_flash_attention_available()
+    if flash and bias is None:
+        return Part(*aten._scaled_dot_product_flash_attention(queries, keys, values)[:2])
+    if dtype == torch.bfloat16 and generation < AMPERE:  # which has no kernel for bf16
+        queries, keys, values = queries.half(), keys.half(), values.half()
+    if bias is not None:
+        length = keys.shape[2]
+        aligned = F.pad(bias.to(queries.dtype), (0, -length % BIAS_ALIGNMENT))[..., :length]
+        bias = aligned.expand(-1, -1, queries.shape[2], -1)
+    result, log_mass = aten._scaled_dot_product_efficient_attention(queries, keys, values, bias, True)[:2]
+    return Part(result.to(dtype), log_mass[..., : queries.shape[2]])
+
+
+def attend_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Part:
+    """All are [batch, heads, tokens, head size], and `bias` is [batch, heads, 1, keys]."""
+    if not keys.shape[2]:  # the CPU's kernel would end the process
+        raise ValueError("There are no keys to attend to.")
+    if queries.is_cuda:
+        return cuda_part(queries, keys, values, bias, torch.cuda.get_device_capability(queries.device)[0])
+    if not multiplies_bf16(queries.device):
+        queries, keys, values = queries.float(), keys.float(), values.float()
+    mask = None if bias is None else bias.to(queries.dtype)
+    return Part(*torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(queries, keys, values, attn_mask=mask))
+
+
+def combined(first: Part, second: Part) -> Part:
+    """Attention over the keys of both."""
+    share = (second.log_mass - first.log_mass).sigmoid()[..., None].to(first.result.dtype)
+    return Part(first.result.lerp(second.result, share), first.log_mass.logaddexp(second.log_mass))

@@ -1,0 +1,175 @@
+"""`attention=sparse`: each tile of queries reads the key tiles that matter to it, and the means of the others."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from einops import rearrange
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from inference.attention.dense import auto_attention, join
+from inference.attention.partial import Part, attend_part, combined
+from inference.attention.tiles import joined_positions, tile_order
+from inference.core.cost import FP32
+from inference.core.geometry import Geometry
+from inference.core.run import KV
+from inference.core.site import Site
+from inference.errors import require, require_whole
+
+GATHERED_VALUES = 1 << 22
+GATHERED_VALUES_ON_GPU = 1 << 26
+"""Tiles of queries go together while the keys gathered for them have no more values than this."""
+LARGE_TILE = 32
+"""From this size on, four times as many queries share a choice, so that gathering is cheap beside the products."""
+
+
+class Tiles(NamedTuple):
+    """Keys and values [KV heads, tiles, tokens, head size], and their bias [KV heads, tiles, tokens]."""
+
+    keys: Tensor
+    values: Tensor
+    bias: Tensor | None
+
+    def stand_ins(self) -> "Tiles":
+        """Each tile as one token. Without a bias they all weigh the same, so the caller adds log(tokens)."""
+        if self.bias is None:
+            return Tiles(self.keys.mean(2, keepdim=True), self.values.mean(2, keepdim=True), None)
+        weights = self.bias.softmax(2, dtype=torch.float32)[:, :, None].to(self.keys.dtype)
+        bias = self.bias.float().logsumexp(2, keepdim=True) - math.log(self.bias.shape[2])
+        return Tiles(weights @ self.keys, weights @ self.values, bias)
+
+    def attend(self, queries: Tensor, chosen: Tensor) -> Part:
+        """Each tile of queries [KV heads, query tiles, rows, head size] over its `chosen` tiles."""
+        heads, tiles = self.keys.shape[:2]
+        index = (chosen + tiles * torch.arange(heads, device=chosen.device)[:, None, None]).flatten()
+
+        def gathered(tensor: Tensor, last: Sequence[int]) -> Tensor:
+            return tensor.flatten(0, 1).index_select(0, index).view(*chosen.shape[:2], *last)
+
+        keys, values = (gathered(part, (-1, part.shape[3])) for part in (self.keys, self.values))
+        return attend_part(queries, keys, values, None if self.bias is None else gathered(self.bias, (1, -1)))
+
+
+def _take(tensor: Tensor, order: Tensor) -> Tensor:
+    """[heads, tokens, ...] in the order [1 or heads, tokens]."""
+    if len(order) == 1:
+        return tensor.index_select(1, order[0])
+    return tensor[torch.arange(len(tensor), device=tensor.device)[:, None], order]
+
+
+def _divided(others: KV, order: Tensor, tile: int) -> tuple[KV, Tiles]:
+    """The first few tokens, which fill no tile, and the tiles."""
+    spare = order.shape[1] % tile
+    few, many = order[:, :spare], order[:, spare:]
+    keys, values, bias = others
+    head = KV(_take(keys, few), _take(values, few), None if bias is None else _take(bias[:, 0], few)[:, None])
+    parts = (keys, values, None if bias is None else bias[:, 0])
+    return head, Tiles(*(None if part is None else _take(part, many).unflatten(1, (-1, tile)) for part in parts))  # type: ignore[arg-type]
+
+
+def ranked_tiles(pooled: Tensor, stand_ins: Tiles) -> Tensor:
+    """[KV heads, query tiles, key tiles], the most attended first, for mean queries [KV heads, group, tiles, size].
+
+    The query heads of a KV head share one ranking, so its keys are gathered once for them all.
+    """
+    logits = pooled.float() @ stand_ins.keys[:, None, :, 0].float().mT * pooled.shape[-1] ** -0.5
+    if stand_ins.bias is not None:
+        logits = logits + stand_ins.bias[:, None].mT
+    return logits.softmax(-1).sum(1).argsort(dim=-1, descending=True, stable=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sparse:
+    """A run sees all of itself, and of other chunks the share `keep` of their tiles, chosen by mean query and mean
+    key. Each dropped tile stands in as its mean key and value, weighted by its size. Cross-attention stays dense.
+    """
+
+    keep: float = 0.25
+    tile: int | None = None
+    """The keys in a tile. By default the power of two below the root of a chunk's tokens: 64 of 12,150."""
+
+    def __post_init__(self) -> None:
+        valid = isinstance(self.keep, int | float) and not isinstance(self.keep, bool) and 0 <= self.keep <= 1
+        require(valid, f"attention.keep={self.keep} must be a share from 0 to 1, such as 0.25.")
+        if self.tile is not None:
+            require_whole("attention.tile", self.tile, 2, 4096)
+
+    def __call__(self, queries: Tensor, blocks: Sequence[KV]) -> Tensor:
+        return auto_attention(queries, blocks)
+
+    def tile_sizes(self, geometry: Geometry) -> tuple[int, int]:
+        """Of queries, and of keys."""
+        tile = self.tile or max(2, 1 << (geometry.chunk_tokens.bit_length() - 1) // 2)
+        return tile * (4 if tile >= LARGE_TILE else 1), tile
+
+    def _kept(self, tiles: ArrayLike) -> NDArray[np.int64]:
+        return np.ceil(np.multiply(tiles, self.keep) - 1e-9).astype(np.int64)
+
+    def pairs(self, geometry: Geometry, queries: int, own: int, others: ArrayLike) -> NDArray[np.int64]:
+        """The work of one call in pairs of a query and a key, for so many keys of the run's own and of others.
+
+        It counts the stand-ins, the padding of the last tile of queries, and the choosing, which needs no values.
+        """
+        query_tile, tile = self.tile_sizes(geometry)
+        tiles, spare = np.divmod(others, tile)
+        kept, query_tiles = self._kept(tiles), math.ceil(queries / query_tile)
+        sparse = query_tiles * query_tile * (own + spare + kept * tile + tiles - kept) + query_tiles * tiles // 2
+        return np.where(kept < tiles, sparse, queries * np.add(own, others))
+
+    def scratch_bytes(self, geometry: Geometry, seen_bytes: float, on_gpu: bool) -> float:
+        """For `plan`: the joined K/V and their sorted copy, the sorted queries and their results, and a gather."""
+        queries = geometry.heads * geometry.chunk_tokens * geometry.head_size * (geometry.itemsize if on_gpu else FP32)
+        most = 2 * (GATHERED_VALUES_ON_GPU if on_gpu else GATHERED_VALUES) * geometry.itemsize
+        one = self.keep * seen_bytes
+        gathered = min(max(most, one), one * geometry.chunk_tokens / self.tile_sizes(geometry)[0])
+        return max(2 * seen_bytes, seen_bytes + 3 * queries + gathered)
+
+    def self_attention(self, queries: Tensor, blocks: Sequence[KV], site: Site) -> Tensor:
+        *others, own = blocks
+        kv_heads, tokens, seen = len(own.keys), queries.shape[1], sum(block.keys.shape[1] for block in others)
+        site.tally.attended_pairs += int(self.pairs(site.geometry, tokens, own.keys.shape[1], seen))
+        query_tile, tile = self.tile_sizes(site.geometry)
+        kept = int(self._kept(seen // tile))
+        if kept == seen // tile:
+            return auto_attention(queries, blocks)
+        require(
+            all(block.bias is None or block.bias.shape[:2] == (kv_heads, 1) for block in blocks),
+            "attention=sparse takes a bias for each key, and this one differs between queries. Use attention=auto.",
+        )
+        grid, device = site.geometry.grid, queries.device
+        key_order = tile_order(joined_positions(site.key_positions[:-1], device), grid, tile)
+        spare, tiles = _divided(join(others, kv_heads), key_order, tile)
+        whole = join([spare, own] if seen % tile else [own], kv_heads)
+
+        order = tile_order(joined_positions([site.query_positions], device), grid, query_tile)[0]
+        padded = torch.cat([order, order[-1:].expand(-tokens % query_tile)])
+        tiled = rearrange(queries[:, padded], "(h g) (n t) d -> h n (g t) d", h=kv_heads, t=query_tile).contiguous()
+        result = _attend_tiles(tiled, query_tile, whole, tiles, kept)
+        result = rearrange(result, "h n (g t) d -> (n t) (h g) d", t=query_tile)
+        return result.to(queries.dtype).index_select(0, order.argsort()).transpose(0, 1)
+
+
+def _attend_tiles(queries: Tensor, query_tile: int, whole: KV, tiles: Tiles, kept: int) -> Tensor:
+    """Queries [KV heads, tiles, group x tokens, size] over all of `whole`, `kept` tiles, and the rest's stand-ins."""
+    stand_ins = tiles.stand_ins()
+    pooled = rearrange(queries, "h n (g t) d -> h g n t d", t=query_tile).mean(3)
+    ranked = ranked_tiles(pooled, stand_ins)
+    bias = None if whole.bias is None else whole.bias[None]
+    seen = attend_part(queries.flatten(1, 2)[None], whole.keys[None], whole.values[None], bias)
+    result, log_mass = (part[0].unflatten(1, queries.shape[1:3]) for part in seen)
+
+    heads, count, tile, size = tiles.keys.shape
+    most = GATHERED_VALUES if queries.is_cpu else GATHERED_VALUES_ON_GPU
+    together = max(1, most // (heads * max(kept * tile, count) * size))
+    for start in range(0, queries.shape[1], together):
+        some = slice(start, start + together)
+        means = stand_ins.attend(queries[:, some], ranked[:, some, kept:])
+        far = means._replace(log_mass=means.log_mass + math.log(tile))
+        if kept:
+            far = combined(far, tiles.attend(queries[:, some], ranked[:, some, :kept]))
+        result[:, some] = combined(Part(result[:, some], log_mass[:, some]), far).result
+    return result
