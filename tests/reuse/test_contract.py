@@ -17,6 +17,7 @@ SKIPPING_NOTHING = {
     "flowcache": AS_EXACT,
     "motioncache": [*AS_EXACT, "reuse.tokens_from_step=3"],
     "forecast": ["reuse.plan=[2,2,2,2]"],
+    "first_block": ["reuse.threshold=0"],
 }
 SKIPPING = {
     "teacache": ["reuse.threshold=0.3", "reuse.warmup_steps=1"],
