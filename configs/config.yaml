@@ -17,8 +17,12 @@ model:
   revision: null # a commit, tag or branch of the weights' hub repository
 
 # The model sets height, width, num_frames and num_inference_steps.
-seed: 0
+seconds: null # in place of num_frames
+size: null # in place of height and width: 480p, 720p, 640x480, or input for the input's aspect ratio
+seed: 0 # -1 draws one for each video
 fps: 24
+guidance_scale: null # for models with three-pass guidance, as is the next
+negative_prompt: null
 alone_run: true # the distilled models' extra run of a nearly clean chunk
 fit: crop # or stretch: how an image or video of another aspect ratio is fitted
 prefix_frames: 32 # how much of a video's end is continued

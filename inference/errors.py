@@ -1,5 +1,7 @@
 """What magiflow raises and warns about when the cause lies in what the user asked for."""
 
+import warnings
+
 
 class InputError(ValueError):
     """A bad setting or file. The message names the value and the remedy, so no traceback is needed."""
@@ -21,3 +23,8 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
 def require_whole(name: str, value: object, low: int, high: int) -> None:
     whole = isinstance(value, int) and not isinstance(value, bool)
     require(whole and low <= value <= high, f"{name}={value!r} must be a whole number from {low} to {high}.")  # type: ignore[operator]
+
+
+def warn_if(condition: object, message: str) -> None:
+    if condition:
+        warnings.warn(message, MagiflowWarning, stacklevel=3)

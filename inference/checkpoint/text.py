@@ -83,6 +83,10 @@ class CachedEncoder:
 
     def _tokens(self, prompt: str, limit: int) -> tuple[int, ...]:
         *words, end = self.tokenizer(prompt, verbose=False).input_ids
+        if (unknown := self.tokenizer.unk_token_id) in words:
+            lost = [word for word in dict.fromkeys(prompt.split()) if unknown in self.tokenizer(word).input_ids]
+            message = f"The text encoder cannot read {' '.join(lost)[:200]}, so the model does not get it. Use English."
+            warnings.warn(message, MagiflowWarning, stacklevel=2)
         if len(words) >= limit:
             message = f"The prompt has {len(words) + 1} tokens, and only the first {limit} are read. Shorten it."
             warnings.warn(message, MagiflowWarning, stacklevel=2)

@@ -79,8 +79,8 @@ def run(args: argparse.Namespace) -> None:
         settings.reuse["_target_"].endswith(".NoReuse"),
         "calibrate chooses the reuse policy. Leave out reuse= and preset=.",
     )
+    from inference.engine.arguments import make_request
     from inference.engine.pipeline import Pipeline
-    from inference.engine.request import make_request
     from inference.evaluation.plan_search import Trial, cheapest_plan
 
     for prompt in prompts:

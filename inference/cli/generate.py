@@ -1,79 +1,110 @@
 """Generate a video from a prompt, with or without an image or a video to continue."""
 
 import argparse
-import os
 import re
-import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from inference.errors import require
+from inference.errors import MagiflowWarning, require
 
 if TYPE_CHECKING:
+    from inference.core.settings import Settings
     from inference.engine.generation import Generation
     from inference.engine.request import Prompt
+
+OVERRIDE = re.compile(r"\+*[a-z_][\w.]*=\S*|negative_prompt=.*|~[a-z_][\w.]*", re.DOTALL)
+NO_PROMPT = 'The prompt is missing. Put it before the overrides: magiflow generate "a red circle moves right".'
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="what the video shows; taken as plain text")
-    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="such as num_frames=96 or preset=fast")
-    parser.add_argument("-o", "--output", type=Path, default=Path("out.mp4"), help="default: out.mp4")
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="such as seconds=4, size=480p or preset=fast")
+    parser.add_argument(
+        "-o", "--output", type=Path, help="an .mp4, a .gif, or a folder for PNG frames; default: out.mp4"
+    )
     prefix = parser.add_mutually_exclusive_group()
     prefix.add_argument("--image", type=Path, help="the video's first frame")
     prefix.add_argument("--video", type=Path, help="a clip to continue from its end")
+    parser.add_argument("--join", action="store_true", help="write the clip and its continuation as one video")
     parser.add_argument("--prompts", type=Path, help="in place of the prompt, a file of lines 'SECONDS PROMPT'")
+    parser.add_argument("--batch", type=Path, metavar="FILE", help="a video for each prompt and seed, in the folder -o")
+    parser.add_argument("--like", type=Path, metavar="RECORD", help="repeat a run from its out.mp4.json")
     parser.add_argument("--resume", action="store_true", help="carry on from the state that a stopped run saved")
 
 
 def run(args: argparse.Namespace) -> None:
     from inference.media.prompts import read_cues
 
-    if args.prompts is not None:
-        prompt, overrides = read_cues(args.prompts), [*filter(None, [args.prompt]), *args.overrides]
+    prompt, overrides = args.prompt, args.overrides
+    if prompt is not None and (args.prompts or args.batch or OVERRIDE.fullmatch(prompt)):
+        prompt, overrides = None, [prompt, *overrides]
+    if args.batch is not None:
+        from inference.cli.batch import run_batch
+
+        for flag in ("image", "video", "join", "prompts", "like"):
+            require(
+                not getattr(args, flag), f"--batch does not take --{flag}. A .jsonl file can name images and clips."
+            )
+        require(args.output, "--batch needs a folder to write in. Add -o FOLDER.")
+        return run_batch(args.batch, args.output, overrides)
+    prompt = prompt if args.prompts is None else read_cues(args.prompts)
+    inputs = {name: getattr(args, name) for name in ("image", "video") if getattr(args, name)}
+    output = args.output or Path("out.mp4")
+    if args.like is not None:
+        _replay(args.like, prompt, output, overrides, args.resume, args.join, inputs)
     else:
-        prompt, overrides = args.prompt, args.overrides
-        require(
-            prompt is not None and not re.fullmatch(r"\+*[a-z_.]+=\S*", prompt),
-            'The prompt is missing. Put it before the overrides: magiflow generate "a red circle moves right".',
-        )
-    generate(prompt, args.output, overrides, resume=args.resume, image=args.image, video=args.video)
+        require(prompt is not None, NO_PROMPT)
+        generate(prompt, output, overrides, args.resume, args.join, **inputs)
 
 
-def _write(generation: "Generation", output: Path, state: Path, inputs: dict[str, Any]) -> None:
-    from inference.engine.record import record_text
-    from inference.media.writer import open_writer
+def _replay(
+    path: Path,
+    prompt: "Prompt | None",
+    output: Path,
+    overrides: Sequence[str],
+    resume: bool,
+    join: bool,
+    inputs: Mapping[str, Path],
+) -> None:
+    from inference.config.compose import key_of
+    from inference.config.replay import settings_like
+    from inference.config.revisions import pinned
+    from inference.engine.record_file import read_record, recorded_cues, recorded_input
+    from inference.media.writer import record_path
 
-    settings = generation.request.settings
-    writer = open_writer(output, settings.fps, settings.geometry.chunk_pixel_frames)
-    try:
-        with writer:
-            for frames in generation:
-                writer.write(frames)
-            writer.record = record_text(generation.record | {name: str(path) for name, path in inputs.items() if path})
-    except BaseException:
-        if writer.frames_written:
-            print(f"The first {writer.frames_written} frames are in {writer.partial_path}.", file=sys.stderr)
-        if state.exists():
-            print("Repeat the command with --resume to carry on.", file=sys.stderr)
-        raise
-    stats = generation.stats
-    print(f"{output}: {writer.frames_written} frames, {stats['chunk_runs']:g} chunk runs, {stats['seconds']:.1f} s")
+    path = record_path(path) if path.suffix.lower() in (".mp4", ".gif") or path.is_dir() else path
+    record = read_record(path)
+    settings = settings_like(pinned(record["config"], record["revisions"]), overrides)
+    prompt = recorded_cues(record) if prompt is None else prompt
+    require(prompt != [], "The record was made from prompt_embeds. Give a prompt.")
+    replaced = {key_of(override).split(".")[0] for override in overrides} | {"image", "video", "prefix_latents"}
+    if lost := sorted({*record["objects"], *record["from_memory"]} - replaced):
+        message = f"The record cannot hold the {' or '.join(lost)} given in Python, so this video may differ."
+        warnings.warn(message, MagiflowWarning, stacklevel=2)
+    inputs = inputs or recorded_input(record, path.parent)
+    join = join or bool(record["join"] and "video" in inputs)
+    _generate(prompt, output, settings, resume, join, inputs, record["weights"])
 
 
-def generate(
-    prompt: "Prompt", output: Path, overrides: Sequence[str], resume: bool = False, **inputs: Any
+def _generate(
+    prompt: "Prompt",
+    output: Path,
+    settings: "Settings",
+    resume: bool,
+    join: bool,
+    inputs: Mapping[str, Any],
+    recorded_weights: Mapping[str, str],
 ) -> "Generation":
-    """Stream a video into `output`, with its record beside it. `inputs` are `image` and `video`."""
-    from inference.config.compose import compose
-    from inference.media.files import claimed
+    from inference.cli.writing import claim, say, state_folder, write
+    from inference.engine.identity import differences
     from inference.media.writer import check_writable
 
-    settings = compose(overrides)
+    require(inputs.get("video") or not join, "--join needs a clip. Add --video, or leave it out.")
     check_writable(output)
-    with claimed(output) if os.environ.get("RANK", "0") == "0" else nullcontext():
-        state = output.with_name(output.name + ".resume")
+    state = state_folder(output)
+    with claim(output):
         require(
             state.exists() or not resume,
             f"There is no saved state at {state}. Check -o, or leave out --resume to start afresh.",
@@ -84,13 +115,22 @@ def generate(
         )
         from inference.engine.pipeline import Pipeline
 
-        pipe = Pipeline(settings, overrides=overrides)
-        generation = pipe.stream(prompt, resume=state, **inputs)
-        if pipe.parallel.rank == 0:
-            _write(generation, output, state, inputs)
-        else:
-            for _ in generation:
-                pass
-        if generation.resume is not None:
-            generation.resume.discard()
-        return generation
+        generation = Pipeline(settings).stream(prompt, resume=state, **inputs)
+        for change in differences(recorded_weights, generation.weights, "weights"):
+            warnings.warn(f"Since the record, {change}.", MagiflowWarning, stacklevel=2)
+        try:
+            write(generation, output, inputs["video"] if join else None)
+        except BaseException:
+            if state.exists():
+                say("Repeat the command with --resume to carry on.")
+            raise
+    return generation
+
+
+def generate(
+    prompt: "Prompt", output: Path, overrides: Sequence[str], resume: bool = False, join: bool = False, **inputs: Any
+) -> "Generation":
+    """Stream a video into `output`, with its record beside it. `inputs` are `image` and `video`."""
+    from inference.config.compose import compose
+
+    return _generate(prompt, output, compose(overrides), resume, join, inputs, {})

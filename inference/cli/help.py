@@ -6,10 +6,15 @@ from pathlib import Path
 from inference.core.resources import bundled
 
 EXAMPLES = {
-    "generate": ('"a red circle moves right" -o circle.mp4 preset=fast',),
+    "generate": (
+        '"a red circle moves right" -o circle.mp4 seconds=4 preset=fast',
+        '"a red circle moves up" --video circle.mp4 --join -o longer.gif',
+        "--batch prompts.txt -o videos seed=0,1,2",
+        "--like circle.mp4.json preset=none -o exact.mp4",
+    ),
     "check": ("", "model=magi_4.5b_distill"),
     "download": ("model=magi_4.5b_distill",),
-    "plan": ("model=magi_4.5b_distill --memory 24", "model=magi_24b_distill quant=int4 --start image"),
+    "plan": ("model=magi_4.5b_distill --memory 24", "model=magi_24b_distill quant=int4 size=480p --start image"),
     "sweep": ("--prompts prompts.txt -o runs/reuse preset=fast,balanced", "--recall 8 kv=window,novelty"),
     "report": ("runs/reuse", "runs/reuse --metric ssim --cost seconds --setting 'preset=*'"),
     "compare": ("exact.mp4 fast.mp4", "exact.mp4 fast.mp4 --json"),

@@ -2,8 +2,13 @@
 
 import difflib
 import inspect
+import os
 import re
+import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass, replace
+from pathlib import Path
 from typing import Any, cast
 
 from hydra import compose as hydra_compose
@@ -19,23 +24,50 @@ from yaml import YAMLError
 
 from inference.config.released import upgraded
 from inference.config.revisions import with_revision
+from inference.config.shorthand import expanded, read_rate
 from inference.core.resources import bundled
 from inference.core.settings import Component, ModelSettings, Settings
-from inference.errors import InputError, require
+from inference.errors import InputError, MagiflowWarning, require
+
+
+def escaped(value: Any) -> Any:
+    """Plain containers in which OmegaConf finds nothing to interpolate."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def quoted(text: object) -> str:
     """Text as an override's value that Hydra takes literally."""
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(text))
-    return QuotedString(literal, Quote.single).with_quotes()
+    return QuotedString(escaped(str(text)), Quote.single).with_quotes()
 
 
-def _compose(overrides: Sequence[str]) -> DictConfig:
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def is_choice(override: str) -> bool:
+    """Whether it chooses a group's config, as `reuse=teacache` does."""
+    return override.partition("=")[0] in {folder.name for folder in bundled("configs").iterdir()}
+
+
+def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value in plain containers, with its dotted key."""
+    if isinstance(node, dict | list):
+        for name, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from leaves(value, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, node
+
+
+def _compose(overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
     # Hydra keeps one instance per process. The caller's own, in a sweep or a Hydra app, is put back after.
     hydra = GlobalHydra.instance()
     callers, hydra.hydra = hydra.hydra, None
     try:
-        with initialize_config_dir(str(bundled("configs")), version_base="1.3"):
+        with initialize_config_dir(str(folder or bundled("configs")), version_base="1.3"):
             return hydra_compose("config", list(overrides))
     finally:
         GlobalHydra.instance().hydra = callers
@@ -48,17 +80,39 @@ def _keys(node: Any, prefix: str = "") -> Iterator[str]:
             yield from _keys(value, f"{prefix}{key}.")
 
 
+def _misplaced_header(overrides: Sequence[str]) -> str | None:
+    """Hydra reads `# @package` only at the very top, and without it fails in ways that do not say so."""
+    for group, _, name in (override.partition("=") for override in overrides):
+        file = Path(group, f"{name}.yaml")
+        if group in ("preset", "model") and os.path.isfile(file) and not (bundled("configs") / file).exists():
+            first = file.read_text(encoding="utf-8", errors="replace").lstrip().split("\n")[0]
+            if not re.match(r"#\s*@package", first):
+                found = "a BOM" if first.startswith("\ufeff") else repr(first[:60])
+                return f"The first line of {file} must be '# @package _global_', but the file starts with {found}."
+    return None
+
+
 def _explain(error: Exception, overrides: Sequence[str]) -> str:
     first_line = str(error).strip().split("\n")[0]
+    if not isinstance(error, UnicodeDecodeError) and (header := _misplaced_header(overrides)):
+        return header
+    if several := re.match(r"(?:Ambiguous value for argument|Sweep parameters) '(.+)'", first_line):
+        typed = several[1]
+        command = "`generate --batch FILE -o FOLDER`" if key_of(typed) == "seed" else "`magiflow sweep`"
+        return f"{typed} gives several values. Use {command} for a video of each, or write a list as [a,b]."
     if isinstance(error, OverrideParseException):
         return f"Cannot read the override {error.override!r}. Write key=value, and quote text: \"key='a b'\"."
     if isinstance(error, MissingConfigException) and error.options:
         choices = ", ".join(option for option in error.options if not option.startswith("_"))
         return f"There is no config {error.missing_cfg_file!r}. Choose from {choices}."
     if unknown := re.match(r"Could not override '(.+?)'", first_line):
-        groups = [item for item in overrides if (bundled("configs") / item.partition("=")[0]).is_dir()]
+        groups = list(filter(is_choice, overrides))
+        if "/" in unknown[1] or not re.search(r"not in struct|\+" + re.escape(unknown[1]), str(error)):
+            return " ".join(str(error).split())
         close = difflib.get_close_matches(unknown[1], list(_keys(OmegaConf.to_container(_compose(groups)))))
         remedy = f"Did you mean {' or '.join(close)}?" if close else "`magiflow config` lists the keys."
+        if "." in unknown[1]:
+            remedy += f" To add a key that its config lacks, write +{unknown[1]}=..."
         return f"Unknown key {unknown[1]!r}{' with ' + ' '.join(groups) if groups else ''}. {remedy}"
     if isinstance(error, ConfigKeyError) and str(error.full_key).endswith(("preset", "model.model")):
         return "A preset or model config must start with '# @package _global_'. Save it so, with no BOM before it."
@@ -83,32 +137,84 @@ def _family(name: str) -> type[ModelSettings]:
     return cast(type[ModelSettings], found)
 
 
-def to_settings(config: DictConfig) -> Settings:
+def to_settings(config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
     """A composed config, checked."""
     try:
         family = _family(config.model.family)
         plain = upgraded(OmegaConf.to_container(config, resolve=False)) | family.implied(config)
+        plain["fps"] = fps = read_rate(config.fps)
         schema = OmegaConf.structured(Settings)
         schema.model = OmegaConf.structured(family)
         settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(schema, plain)))
     except OmegaConfBaseException as error:
-        raise InputError(_explain(error, [])) from error
-    settings.model = with_revision(settings.model)
-    settings.check()
-    return settings
+        raise InputError(_explain(error, overrides)) from error
+    return expanded(replace(settings, model=with_revision(settings.model), fps=fps))
+
+
+def composed(overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
+    """Hydra's own result, with its errors explained."""
+    try:
+        return _compose(overrides, folder)
+    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
+        raise InputError(_explain(error, overrides)) from error
+
+
+def _as_meant(overrides: Sequence[str]) -> list[str]:
+    """A negative prompt is plain text, and a later `num_frames`, `height` or `width` cancels its shorthand."""
+    meant = []
+    for override in overrides:
+        key, _, value = override.partition("=")
+        is_plain = key == "negative_prompt" and not re.fullmatch(r"null|'.*'|\".*\"", value, re.DOTALL)
+        meant.append(f"{key}={quoted(value)}" if is_plain else override)
+        meant += {"num_frames": ["++seconds=null"], "height": ["++size=null"], "width": ["++size=null"]}.get(key, [])
+    return meant
+
+
+def later_winning(overrides: Sequence[str]) -> list[str]:
+    """Hydra puts a preset's keys into any choice for its groups. Where they do not belong, the later choice wins."""
+    choices = {key_of(override): override for override in overrides if is_choice(override)}
+    groups = choices.keys() - {"preset", "model"}
+    if "preset" not in choices or not groups:
+        return list(overrides)
+    both = composed(list(choices.values()))
+    bare = composed([choice for group, choice in choices.items() if group != "preset"])
+    kept, last = list(overrides), {key_of(override): index for index, override in enumerate(overrides)}
+    for group in groups:
+        extra = [key for key in both[group] if key not in bare[group]]
+        if extra and composed([choices["preset"]])[group].get("_target_") != both[group].get("_target_"):
+            if last[group] > last["preset"]:
+                kept = [*(f"~{group}.{key}" for key in extra), *kept]
+            else:
+                dropped = [item for item in overrides[: last["preset"]] if key_of(item).split(".")[0] == group]
+                kept = [override for override in kept if override not in dropped]
+    return kept
+
+
+def compose_over(config: dict[str, Any], overrides: Sequence[str]) -> DictConfig:
+    """Overrides of single keys, applied to a config that is not the built-in one."""
+    with tempfile.TemporaryDirectory() as folder:
+        OmegaConf.save(config, Path(folder, "config.yaml"))
+        return composed(_as_meant(overrides), Path(folder))
+
+
+def _warn_of_idle_keys(settings: Settings, config: DictConfig, overrides: Sequence[str]) -> None:
+    idle = settings.model.idle_keys()
+    for key in idle.keys() & set(map(key_of, overrides)):
+        if OmegaConf.select(config, key) != OmegaConf.select(composed(list(filter(is_choice, overrides))), key):
+            message = f"{key} has no effect on {settings.model.name}: {idle[key]}."
+            warnings.warn(message, MagiflowWarning, stacklevel=2)
 
 
 def compose(overrides: Sequence[str] = ()) -> Settings:
-    try:
-        config = _compose(overrides)
-    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
-        raise InputError(_explain(error, overrides)) from error
-    return to_settings(config)
+    config = composed(later_winning(_as_meant(overrides)))
+    settings = to_settings(config, overrides)
+    _warn_of_idle_keys(settings, config, overrides)
+    return settings
 
 
 def _built(value: Any) -> Any:
     is_component = isinstance(value, dict) and "_target_" in value
-    return hydra_instantiate(value, _convert_="all") if is_component else value
+    return hydra_instantiate(escaped(value), _convert_="all") if is_component else value
 
 
 def target_of(component: Component) -> Any:
@@ -123,5 +229,11 @@ def instantiate(component: Component, **extra: Any) -> Any:
     try:
         inspect.signature(target).bind(**arguments, **extra)
     except TypeError as error:
+        undeclared = arguments.keys() & inspect.get_annotations(target).keys() if is_dataclass(target) else set()
+        require(
+            not undeclared or "__dataclass_fields__" in vars(target),
+            f"{name} adds the field {', '.join(sorted(undeclared))}. "
+            f"Put @dataclass(frozen=True, kw_only=True) above it.",
+        )
         raise InputError(f"The settings do not fit {name}: {error}. Remove or add that key.") from error
     return target(**arguments, **extra)

@@ -6,12 +6,16 @@ encoder's gives the bytes of its weights, and a VAE's a `CodecFootprint`. A text
 
 One that downloads has a static `remote_files(settings)`, a list of `remote.Remote`, and `check_files()`, which
 refuses them if they are damaged. Both are called before anything is denoised.
+One with a `folder` (which may be one file) has its contents' fingerprint put into records and saved states.
 """
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+
+from inference.errors import require
 
 
 class TextEncoder(Protocol):
@@ -48,3 +52,18 @@ class CodecFootprint(NamedTuple):
 
 def decoding_stream(codec: VideoCodec) -> Callable[[Tensor], Tensor]:
     return codec.stream() if hasattr(codec, "stream") else codec.decode
+
+
+def require_finite(stage: str, *tensors: Tensor) -> None:
+    """Waits for the device, so call it once a chunk at most."""
+    require(
+        all(tensor.isfinite().all() for tensor in tensors),
+        f"The {stage} gave NaN or infinity. Most likely its weights are damaged: download them again.",
+    )
+
+
+def as_bytes(values: Tensor, rounds: bool = False) -> Tensor:
+    """A decoder's values from -1 to 1, rounded down unless `rounds`. NaN would turn black, so it is refused."""
+    require_finite("VAE", values.sum())
+    levels = (127.5 * (values + 1)).clamp(0, 255)
+    return (levels.round() if rounds else levels).to(torch.uint8)

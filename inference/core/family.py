@@ -28,6 +28,8 @@ class Inputs:
     """[channels, latent frames, rows, columns]."""
     renoise: Tensor | None = None
     """The caller's draws, for a family that adds fresh noise between steps."""
+    negative: Tensor | None = None
+    """The negative prompt's rows, for a model whose `guided` accepts one."""
 
 
 class Diffusion:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from inference.core.geometry import Geometry
 from inference.errors import InputError, require, require_choice, require_whole
@@ -18,6 +18,7 @@ DTYPES = ("float32", "bfloat16")
 MAX_PIXELS = 4096 * 4096
 MAX_FRAMES = 10_000_000
 MAX_STEPS = 10_000
+RANDOM_SEED = -1
 
 
 @dataclass(kw_only=True)
@@ -54,6 +55,20 @@ class ModelSettings:
     def check(self, settings: "Settings") -> None:
         require_choice("model.dtype", self.dtype, DTYPES)
         require_whole("num_inference_steps", settings.num_inference_steps, 1, MAX_STEPS)
+
+    def guided(self, scale: float | None, negative: bool) -> Self:
+        """These settings under `guidance_scale`, able to take a negative prompt if `negative`."""
+        require(
+            not negative and (scale or 0) <= 1,
+            f"{self.name} has its guidance distilled in, and makes no pass without the prompt for "
+            f"{'negative_prompt' if negative else f'guidance_scale={scale}'} to act on. "
+            "Leave it out, or choose a model with three-pass guidance.",
+        )
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that cannot act on this model, each with the reason. Changing one gives a warning."""
+        return {}
 
     @property
     def step_unit(self) -> int:
@@ -98,7 +113,7 @@ class Settings:
     num_frames: int
     num_inference_steps: int
     seed: int
-    fps: int
+    fps: float
     alone_run: bool
     fit: str
     prefix_frames: int
@@ -116,6 +131,11 @@ class Settings:
     attention: Component
     denoiser: Component
     parallel: Component
+    seconds: float | None = None
+    """As it was asked for, like `size` and `guidance_scale`: the keys that they stand for already agree with them."""
+    size: str | None = None
+    guidance_scale: float | None = None
+    negative_prompt: str | None = None
 
     @property
     def geometry(self) -> Geometry:
@@ -151,7 +171,8 @@ class Settings:
             f"{self.width}x{self.height} is over the limit of {MAX_PIXELS:,} pixels a frame. Use a smaller size.",
         )
         require_whole("num_frames", self.num_frames, 1, MAX_FRAMES)
-        require_whole("seed", self.seed, 0, 2**63 - 1)
-        require_whole("fps", self.fps, 1, 1000)
+        require_whole("seed", self.seed, RANDOM_SEED, 2**63 - 1)
+        require(1 <= self.fps <= 1000, f"fps={self.fps} must be from 1 to 1000.")
+        require(self.save_every_seconds >= 0, f"save_every_seconds={self.save_every_seconds} must be 0 or more.")
         require_whole("prefix_frames", self.prefix_frames, 4, MAX_FRAMES)
         require_choice("fit", self.fit, ("crop", "stretch"))

@@ -14,10 +14,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from inference.core.coders import VideoCodec, decoding_stream
+from inference.engine.callback import StepEnd
 from inference.engine.loop import Sampler
 from inference.engine.record import make_record
 from inference.engine.request import Request
 from inference.engine.resume import ResumeFolder
+from inference.errors import require
 from inference.planning.check import naming_remedies
 from inference.planning.job import Job
 
@@ -30,8 +32,11 @@ class Generation:
     vae: VideoCodec
     objects: Mapping[str, object]
     """The components that were given as objects, for the record."""
+    weights: Mapping[str, str]
+    """A fingerprint of each stage's files."""
     shows_progress: bool
     resume: ResumeFolder | None = None
+    step_end: StepEnd | None = None
 
     def __post_init__(self) -> None:
         self._device = self.sampler.noise.device
@@ -56,6 +61,14 @@ class Generation:
         self._peak_memory = max(self._peak_memory, memory)
         self._seconds += time.perf_counter() - started
 
+    def _require_finite(self, chunk: int, latent: Tensor) -> None:
+        model = self.request.settings.model
+        require(
+            latent.isfinite().all(),
+            f"Chunk {chunk} came out as NaN or infinity. Most likely the weights at {model.weights} are damaged: "
+            "download them again. If not, try without the settings and methods that differ from the default.",
+        )
+
     def _returned(self, chunk: int, latent: Tensor) -> Tensor:
         return latent[:, max(0, self._first_latent - chunk * latent.shape[1]) :]
 
@@ -71,13 +84,14 @@ class Generation:
         done = sum(len(schedule.in_flight(step)) for step in range(sampler.step))
         with tqdm(total=total, initial=done, unit="step", smoothing=0, disable=not self.shows_progress) as bar:
             started = time.perf_counter()
-            while not sampler.done:
+            while not (sampler.done or (self.step_end and self.step_end.interrupted)):
                 moved = len(schedule.in_flight(sampler.step))
                 with naming_remedies(self.job):
-                    finished = sampler.advance()
+                    finished = sampler.advance(self.step_end)
                 bar.update(moved)
                 if finished is not None:
                     self._account(started)
+                    self._require_finite(*finished)
                     if self.resume is not None:
                         self.resume.note_finished(sampler, *finished)
                     yield self._returned(*finished)
@@ -127,4 +141,4 @@ class Generation:
 
     @property
     def record(self) -> dict[str, Any]:
-        return make_record(self.request, self.objects, str(self._device), self.stats)
+        return make_record(self.request, self.objects, self.weights, str(self._device), self.stats)

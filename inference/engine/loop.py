@@ -1,7 +1,7 @@
 """The sampler: at each step, let the policy thin the chunks, plan their runs, denoise, and move the latents."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial, reduce
 from typing import Any
@@ -47,8 +47,11 @@ class Sampler:
         self.notes: Notes = {}
 
     @torch.inference_mode()
-    def advance(self) -> tuple[int, Tensor] | None:
-        """Take one global step. Returns the chunk that it finished, if any, and that chunk's latent."""
+    def advance(self, after: Callable[["Sampler"], None] | None = None) -> tuple[int, Tensor] | None:
+        """Take one global step. Returns the chunk that it finished, if any, and that chunk's latent.
+
+        `after` is called once the latents have moved, while that chunk is still in flight.
+        """
         self._admit()
         running = self._thin()
         planned = self.schedule.plan(self.step, running, self.needs)
@@ -59,6 +62,8 @@ class Sampler:
             flight.step += 1
         self.cache.end_step(self.schedule.retained_after(self.step))
         self.step += 1
+        if after is not None:
+            after(self)
         return self._retire()
 
     @property

@@ -1,18 +1,16 @@
 """Measure what each large linear is fed, by running small clips through the unquantised model a layer at a time."""
 
 import hashlib
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from inference.checkpoint.cache import cached
 from inference.checkpoint.reader import DitReader
 from inference.config.compose import instantiate
 from inference.core.dit import LayeredDiT
@@ -21,7 +19,7 @@ from inference.core.layout import Layout
 from inference.core.noise import Noise
 from inference.core.settings import Settings
 from inference.engine.loop import Sampler
-from inference.errors import InputError, require
+from inference.errors import require
 from inference.kv.compressor import Native
 from inference.planning.job import Job
 from inference.quant.options import CALIBRATION_CHUNKS, calibration_prompts, calibration_settings
@@ -130,21 +128,11 @@ def calibrate(reader: DitReader, settings: Settings, device: torch.device) -> St
     """Measured once for some weights and `quant` settings, and kept under `cache_dir` for all the schemes."""
     prompts = [settings.family.clean_prompt(prompt) for prompt in calibration_prompts(settings)]
     settings = calibration_settings(settings)
-    path = _cache_file(reader, settings, prompts, device)
-    if not path.exists():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(dir=path.parent)
-        except OSError as error:
-            raise InputError(f"Cannot write to {path.parent}: {error.strerror}. Set another cache_dir.") from error
-        with scratch:
-            measured = _measure(reader, settings, prompts, device)
-            named = {f"{module}.{key}": t for module, inputs in measured.items() for key, t in inputs._asdict().items()}
-            save_file(named, Path(scratch.name, "new"))
-            Path(scratch.name, "new").replace(path)
-    try:
-        named = load_file(path)
-    except SafetensorError as error:
-        raise InputError(f"The cached calibration {path} is damaged. Delete it.") from error
+
+    def measure() -> dict[str, Tensor]:
+        measured = _measure(reader, settings, prompts, device)
+        return {f"{module}.{key}": t for module, inputs in measured.items() for key, t in inputs._asdict().items()}
+
+    named = cached(_cache_file(reader, settings, prompts, device), measure)
     modules = (first.module for first, *_ in reader.layout.fused())
     return {module: InputStatistics(named[f"{module}.peak"], named[f"{module}.moments"]) for module in modules}

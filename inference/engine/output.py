@@ -6,34 +6,54 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
+from einops import rearrange
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
-from inference.engine.record import record_text
+from inference.engine.record_file import record_text
 from inference.errors import InputError
+from inference.media.image import open_image
 from inference.media.writer import encode_mp4, write_video
+
+OUTPUT_TYPES = ("np", "pil", "pt", "latent")
+
+
+def as_type(frames: NDArray[np.uint8], output_type: str) -> Any:
+    if output_type == "pil":
+        return list(map(Image.fromarray, frames))
+    return rearrange(torch.from_numpy(frames), "t h w c -> t c h w") / 255 if output_type == "pt" else frames
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    frames: NDArray[np.uint8] | None = field(repr=False)
-    """[num_frames, height, width, 3]; None with `output_type="latent"`."""
+    """One video. In a notebook it shows as a player."""
+
+    frames: Any = field(repr=False)
+    """By `output_type`: uint8 [num_frames, height, width, 3] for "np"; a list of images for "pil"; floats from 0 to 1,
+    [num_frames, 3, height, width], for "pt"; None for "latent"."""
     latents: Tensor = field(repr=False)
     """[1, 16, latent frames, height / 8, width / 8], in whole chunks."""
     stats: dict[str, Any]
     record: dict[str, Any] = field(repr=False)
     kept_tokens: NDArray[np.float32] | None = field(default=None, repr=False)
     """With a `kv=` that evicts: [chunks, latent frames, rows, columns], the share of heads that kept each token."""
+    cuts: tuple[int, ...] = field(default=(), repr=False)
+    """The frames at which later chunks start. `save` encodes by chunk, to give the file that the command does."""
+
+    def _pixels(self) -> NDArray[np.uint8]:
+        return self.frames if isinstance(self.frames, np.ndarray) else np.stack([open_image(f) for f in self.frames])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an mp4, a GIF, or PNG frames if `path` has no suffix, and the record."""
         if self.frames is None:
             raise InputError("There are no frames to save. Call the pipeline without output_type='latent'.")
-        write_video(path, self.frames, self.record["config"]["fps"], record_text(self.record))
+        write_video(path, self._pixels(), self.record["config"]["fps"], record_text(self.record), self.cuts)
 
     def _repr_html_(self) -> str | None:
-        if self.frames is None:
+        if self.frames is None or not len(self.frames):
             return None
-        video = base64.b64encode(encode_mp4(self.frames, self.record["config"]["fps"])).decode()
+        video = base64.b64encode(encode_mp4(self._pixels(), self.record["config"]["fps"])).decode()
         style = "min-width: 256px; max-width: 100%"
         return f'<video controls autoplay loop muted style="{style}" src="data:video/mp4;base64,{video}"></video>'

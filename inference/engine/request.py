@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inference.core.settings import Settings
-from inference.errors import MagiflowWarning, require
-from inference.media.image import read_image
-from inference.media.prompts import Cue, check_prompt
-from inference.media.video import read_video_end
+from inference.media.prompts import Cue
 
 Prompt = str | Sequence[Cue | tuple[float, str]]
 """Text, or (seconds, text) pairs for a prompt that changes."""
@@ -34,6 +30,26 @@ class Request:
     prefix_latents: Tensor | None
     latents: Tensor | None
     renoise: Tensor | None = None
+    negative: str | None = None
+    """Cleaned."""
+    sources: Mapping[str, Any] = field(default_factory=dict)
+    """For the record: the file that is continued, and the inputs that were no files."""
+    callback: Callable[..., Any] | None = None
+    output_type: str = "stream"
+
+    @property
+    def decodes(self) -> bool:
+        return self.output_type != "latent"
+
+    @property
+    def keeps_length(self) -> bool:
+        """Whether a call makes all of `chunks`, as upstream does, though the last may hold no frame that is shown."""
+        return self.output_type != "stream" and (self.latents is not None or not self.decodes)
+
+    @property
+    def texts(self) -> list[str]:
+        """All that the text encoder gets."""
+        return [*self.cleaned, *filter(None, [self.negative])]
 
     @property
     def prefix_length(self) -> int:
@@ -84,110 +100,8 @@ class Request:
         embeds: list[Any] = [rows for _, rows in self.prompt_embeds] or [None]
         added = [*embeds[1:], np.array(self.prompt_seconds)] if embeds[1:] else []
         added += [] if self.renoise is None else [self.renoise]
+        digest.update((self.negative or "").encode())
         for given in (self.pixels, embeds[0], self.prefix_latents, self.latents, *added):
             array = given.float().cpu().numpy() if isinstance(given, Tensor) else given
             digest.update(b"-" if array is None else array.tobytes())
         return digest.hexdigest()
-
-
-def _cues(prompt: Prompt | None) -> tuple[Cue, ...]:
-    if prompt is None or isinstance(prompt, str):
-        return () if prompt is None else (Cue(0.0, prompt),)
-    require(
-        not any(isinstance(cue, str) for cue in prompt),
-        "prompt is a list of texts. Call once for each, or give (seconds, text) pairs to change it over time.",
-    )
-    cues = tuple(cue if isinstance(cue, Cue) else Cue(*cue) for cue in prompt)
-    return cues
-
-
-def _pixels(settings: Settings, image: Any, video: Any) -> NDArray[np.uint8] | None:
-    if image is not None:
-        return read_image(image, settings.height, settings.width, settings.fit)[None]
-    if video is None:
-        return None
-    frames = read_video_end(video, settings.prefix_frames, settings.height, settings.width, settings.fps, settings.fit)
-    return frames[-settings.family.usable_prefix(len(frames)) :]
-
-
-def _check_tensors(request: Request) -> None:
-    geometry = request.settings.geometry
-    for _, embeds in request.prompt_embeds:
-        require(
-            embeds.ndim == 3 and embeds.shape[::2] == (1, geometry.text_channels) and embeds.shape[1],
-            f"prompt_embeds is {list(embeds.shape)}. Give [1, tokens, {geometry.text_channels}], without padding.",
-        )
-    for name, tensor, shape in (
-        ("prefix_latents", request.prefix_latents, geometry.latent_shape(request.prefix_length)),
-        ("latents", request.latents, request.noise_shape),
-    ):
-        if tensor is not None:
-            wanted = [1, *shape]
-            require(list(tensor.shape) == wanted, f"{name} is {list(tensor.shape)}. At this size give {wanted}.")
-
-
-def _check_times(request: Request) -> None:
-    times = request.prompt_seconds
-    require(times[:1] == [0] and times == sorted(set(times)), f"The prompts' times {times} must rise from 0.")
-    starts = request.prompt_chunks
-    for seconds, start, before in zip(times[1:], starts[1:], starts, strict=False):
-        require(
-            start > before,
-            f"The prompt at {seconds:g} s starts in the same chunk as the one before. Move them apart.",
-        )
-        require(
-            start < request.settings.chunks_from(request.first_returned),
-            f"The prompt at {seconds:g} s starts after the video's last chunk. Raise num_frames, or remove it.",
-        )
-
-
-def make_request(
-    settings: Settings,
-    prompt: Prompt | None = None,
-    *,
-    image: Any = None,
-    video: Any = None,
-    height: int | None = None,
-    width: int | None = None,
-    num_frames: int | None = None,
-    num_inference_steps: int | None = None,
-    seed: int | None = None,
-    prompt_embeds: Tensor | Sequence[tuple[float, Tensor]] | None = None,
-    latents: Tensor | None = None,
-    renoise: Tensor | None = None,
-    prefix_latents: Tensor | None = None,
-) -> Request:
-    given: dict[str, Any] = {
-        "height": height,
-        "width": width,
-        "num_frames": num_frames,
-        "num_inference_steps": num_inference_steps,
-        "seed": seed,
-    }
-    numbers = {key: value.item() if isinstance(value, np.integer) else value for key, value in given.items()}
-    changes: dict[str, Any] = {key: value for key, value in numbers.items() if value is not None}
-    settings = replace(settings, **changes)
-    settings.check()
-    require((prompt is None) != (prompt_embeds is None), "Give either prompt or prompt_embeds.")
-    require(
-        sum(prefix is not None for prefix in (image, video, prefix_latents)) <= 1,
-        "Give only one of image, video and prefix_latents.",
-    )
-    require(
-        prefix_latents is None or (prefix_latents.ndim == 5 and prefix_latents.numel()),
-        "prefix_latents must be [1, 16, latent frames, height / 8, width / 8].",
-    )
-    cues = _cues(prompt)
-    for cue in cues:
-        check_prompt(cue.text)
-    pixels = _pixels(settings, image, video)
-    cleaned = tuple(settings.family.clean_prompt(cue.text) for cue in cues)
-    embeds = [(0.0, prompt_embeds)] if isinstance(prompt_embeds, Tensor) else prompt_embeds or ()
-    request = Request(settings, cues, cleaned, tuple(embeds), pixels, prefix_latents, latents, renoise)
-    _check_tensors(request)
-    _check_times(request)
-    side = settings.model.trained_size
-    if side and (settings.height, settings.width) != (side, side):
-        message = f"{settings.model.name} draws well only at {side}x{side}, not {settings.width}x{settings.height}."
-        warnings.warn(message, MagiflowWarning, stacklevel=2)
-    return request

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import pickle
 import time
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -13,57 +13,108 @@ import torch
 from torch import Tensor
 
 from inference.config.released import upgraded
+from inference.engine.identity import differences
 from inference.engine.loop import Sampler
 from inference.engine.request import Request
 from inference.errors import InputError, require
+from inference.parallel.single import OneProcess
 
 RESUME_VERSION = 1
-INCIDENTAL = ("progress", "save_every_seconds", "cache_dir", "device", "compile", "offload")
-"""Settings that may change between a run and its resumption."""
 
 
-def _differences(saved: Any, now: Any, name: str = "") -> Iterator[str]:
-    """Keys that only `now` has are settings added by a later release, and are no difference."""
-    if isinstance(saved, dict) and isinstance(now, dict):
-        for key, value in saved.items():
-            yield from _differences(value, now.get(key), f"{name}.{key}".lstrip("."))
-    elif saved != now:
-        yield "the prompt or the prefix differs" if name == "inputs" else f"{name} was {saved}, not {now}"
+def _damaged(file: Path) -> InputError:
+    return InputError(f"{file} is missing or damaged. Delete {file.parent} to start afresh.")
+
+
+def _verify(file: Path) -> None:
+    """torch.save writes a zip file with checksums, which torch.load does not read."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            is_sound = archive.testzip() is None
+    except Exception as error:  # zipfile has a different one for each field that can be wrong
+        raise _damaged(file) from error
+    if not is_sound:
+        raise _damaged(file)
+
+
+def _load(file: Path, device: torch.device) -> Any:
+    try:
+        return torch.load(file, map_location=device, weights_only=True)
+    except Exception as error:  # and so has the unpickler
+        raise _damaged(file) from error
+
+
+def _outline(file: Path) -> dict[str, Any]:
+    """A state without its tensors' values."""
+    saved = _load(file, torch.device("meta"))
+    if not isinstance(saved, dict) or saved.get("format") != "magiflow.resume":
+        raise _damaged(file)
+    require(saved["version"] <= RESUME_VERSION, f"{file.parent} is from a newer magiflow. Upgrade to resume.")
+    return saved
+
+
+def saved_seed(path: str | os.PathLike[str], rank: int) -> int | None:
+    file = Path(path, f"state-{rank}.pt")
+    return _outline(file)["identity"]["seed"] if file.exists() else None
 
 
 class ResumeFolder:
-    """Each rank has `state-R.pt`, and `chunks-R-N.pt` with the chunks finished between two saves."""
+    """Each rank has `state-R.pt`, and `chunks-R-N.pt` with the chunks finished between two saves.
 
-    def __init__(self, path: str | os.PathLike[str], request: Request, objects: Mapping[str, object], rank: int):
-        self.path, self.rank, self.interval = Path(path), rank, request.settings.save_every_seconds
-        settings = {key: value for key, value in asdict(request.settings).items() if key not in INCIDENTAL}
+    A new state is `state-R.next` until every rank has written its own, so all can always go back to one step.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        request: Request,
+        objects: Mapping[str, object],
+        weights: Mapping[str, str],
+        parallel: OneProcess,
+    ) -> None:
+        self.path, self.parallel, self.interval = Path(path), parallel, request.settings.save_every_seconds
+        self.rank = parallel.rank
         given = {name: repr(objects.get(name)) for name in ("reuse", "kv")}
-        self.identity = settings | {"inputs": request.digest(), "objects": given}
-        self._state_file = self.path / f"state-{rank}.pt"
+        inputs = {"inputs": request.digest(), "objects": given, "weights": dict(weights)}
+        self.identity = asdict(request.settings) | inputs
+        self._state_file = self.path / f"state-{self.rank}.pt"
+        self._next_file = self._state_file.with_suffix(".next")
         self._unsaved: list[tuple[int, Tensor]] = []
-        self._saves = 0
+        self._saves = self._settle()
         self._saved_at = time.monotonic()
-        if self._state_file.exists():
-            saved = self._load(self._state_file, torch.device("meta"))
-            require(
-                saved["version"] <= RESUME_VERSION,
-                f"{self.path} is from a newer magiflow. Upgrade to resume.",
-            )
-            changed = list(_differences(upgraded(saved["identity"]), self.identity))
-            require(
-                not changed,
-                f"{self.path} is from another run: {'; '.join(changed[:3])}. "
-                "Repeat that run's arguments, or delete the folder to start afresh.",
-            )
+
+    def _saves_in(self, file: Path) -> int:
+        if not file.exists():
+            return 0
+        saved = _outline(file)
+        changed = list(differences(upgraded(saved["identity"]), self.identity))
+        require(
+            not changed,
+            f"{self.path} is from another run: {'; '.join(changed[:3])}. "
+            "Repeat that run's arguments, or delete the folder to start afresh.",
+        )
+        return int(saved["saves"])
+
+    def _settle(self) -> int:
+        """The latest save that every rank has, with this rank's files for it checked and in place."""
+        states = list(filter(Path.exists, (self._state_file, self._next_file)))
+        for file in states:
+            _verify(file)
+        current, pending = self._saves_in(self._state_file), self._saves_in(self._next_file)
+        saves = self.parallel.least(max(current, pending))
+        require(
+            self.parallel.least(int(saves in (current, pending))),
+            f"The ranks' states in {self.path} are from different steps. Delete it to start afresh.",
+        )
+        if saves != current:
+            self._next_file.replace(self._state_file)
+        self._next_file.unlink(missing_ok=True)
+        for save in range(saves):
+            _verify(self._chunks_file(save))
+        return saves
 
     def _chunks_file(self, save: int) -> Path:
         return self.path / f"chunks-{self.rank}-{save}.pt"
-
-    def _load(self, file: Path, device: torch.device) -> Any:
-        try:
-            return torch.load(file, map_location=device, weights_only=True)
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise InputError(f"{file} is missing or damaged. Delete {self.path} to start afresh.") from error
 
     def _save(self, content: Any, file: Path) -> None:
         scratch = file.with_suffix(".writing")
@@ -76,22 +127,22 @@ class ResumeFolder:
 
     def restore(self, sampler: Sampler) -> Iterator[tuple[int, Tensor]]:
         """Put the sampler back where it was, if there is a state, and give the chunks finished until then."""
-        if not self._state_file.exists():
-            return
-        saved = self._load(self._state_file, torch.device("cpu"))
-        sampler.restore(saved["sampler"])
-        self._saves = saved["saves"]
+        if self._saves:
+            sampler.restore(_load(self._state_file, torch.device("cpu"))["sampler"])
         for save in range(self._saves):
-            yield from self._load(self._chunks_file(save), sampler.noise.device)
+            yield from _load(self._chunks_file(save), sampler.noise.device)
 
     def note_finished(self, sampler: Sampler, chunk: int, latent: Tensor) -> None:
         self._unsaved.append((chunk, latent.cpu()))
-        if sampler.done or time.monotonic() - self._saved_at < self.interval:
+        if sampler.done or not self.parallel.agree(time.monotonic() - self._saved_at >= self.interval):
             return
+        require(self._saves_in(self._state_file) == self._saves, f"Another run is saving in {self.path}. Stop one.")
         self._save(self._unsaved, self._chunks_file(self._saves))
         self._unsaved, self._saves = [], self._saves + 1
         state = {"format": "magiflow.resume", "version": RESUME_VERSION, "identity": self.identity}
-        self._save(state | {"saves": self._saves, "sampler": sampler.state()}, self._state_file)
+        self._save(state | {"saves": self._saves, "sampler": sampler.state()}, self._next_file)
+        self.parallel.least(self._saves)  # returns once all have written
+        self._next_file.replace(self._state_file)
         self._saved_at = time.monotonic()
 
     def discard(self) -> None:

@@ -1,14 +1,19 @@
 """The three stages, built from settings and kept for as long as their settings do not change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from inference.config.compose import instantiate
+from inference.config.compose import instantiate, target_of
 from inference.core.coders import TextEncoder, VideoCodec
 from inference.core.run import Denoiser
 from inference.core.settings import Settings
+from inference.engine.identity import fingerprint
+from inference.engine.loading import torch_denoiser
 
 
 class StageCache:
@@ -30,10 +35,36 @@ class StageCache:
         return self._get("vae", settings.model.vae, lambda: instantiate(settings.model.vae))
 
     def denoiser(self, settings: Settings, device: torch.device) -> Denoiser:
-        weights = settings.model.weights_identity
         running = settings.denoiser, settings.quant, settings.attention, settings.compile, settings.offload
+        calibrated = None if settings.quant["scheme"] == "none" else asdict(settings.model)
         return self._get(
             "denoiser",
-            (weights, running, device),
+            (settings.model.weights_identity, running, calibrated, device),
             lambda: instantiate(settings.denoiser, settings=settings, device=device),
         )
+
+    def fingerprint(self, stage: str, settings: Settings) -> str | None:
+        """Of the files that a stage is read from, if it tells: a text encoder or VAE does so with its `folder`."""
+
+        def files() -> list[Path]:
+            if stage != "denoiser":
+                return [*filter(None, [getattr(getattr(self, stage)(settings), "folder", None)])]
+            if target_of(settings.denoiser) is torch_denoiser:
+                return settings.family.open_weights().paths
+            return [path for path in [Path(str(settings.denoiser.get("path"))).expanduser()] if path.exists()]
+
+        model = settings.model
+        key = (model.weights_identity, settings.denoiser) if stage == "denoiser" else getattr(model, stage)
+        return self._get(f"{stage}'s files", key, lambda: fingerprint(paths) if (paths := files()) else None)
+
+
+class Encoded:
+    """A text encoder that has run once for all of `prompts`, and is not run again for them."""
+
+    def __init__(self, encoder: TextEncoder, prompts: Sequence[str], max_tokens: int) -> None:
+        distinct = list(dict.fromkeys(prompts))
+        self._encoder, self._rows = encoder, dict(zip(distinct, encoder.encode(distinct, max_tokens), strict=True))
+
+    def encode(self, prompts: Sequence[str], max_tokens: int) -> list[Tensor]:
+        is_known = self._rows.keys() >= set(prompts)
+        return [self._rows[prompt] for prompt in prompts] if is_known else self._encoder.encode(prompts, max_tokens)

@@ -12,6 +12,7 @@ BYTES = MappingProxyType(
     {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
     | {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 )
+LARGEST = 1e15
 
 
 class Amount(NamedTuple):
@@ -27,7 +28,7 @@ class Amount(NamedTuple):
 
 def read_amount(name: str, value: object) -> Amount:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d\d?)? ?([a-z]*)", str(value).lower())
-    if match is not None:
+    if match is not None and float(match[1] + (match[2] or "")) <= LARGEST:
         number, unit = Fraction(match[1] + (match[2] or "")), match[3]
         if unit in BYTES:
             return Amount(number * BYTES[unit], "bytes")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inference.core.settings import Settings
-from inference.errors import require, require_choice
+from inference.errors import require, require_choice, warn_if
 from inference.kv.eviction import Candidates, Evicting
 
 UNITS = ("token", "frame", "chunk")
@@ -84,6 +84,14 @@ class Importance(Evicting):
             self.kept_tokens(settings),
             f"kv.budget={self.budget} is less than one {self.strategy}, which kv.strategy={self.strategy} keeps "
             "whole. Raise the budget, or use kv.strategy=token.",
+        )
+        warn_if(
+            self.weighting != "no_weight" and self.strategy != "token",
+            f"kv.weighting={self.weighting} has no effect with kv.strategy={self.strategy}. Use kv.strategy=token.",
+        )
+        warn_if(
+            self.power != Importance.power and "polynomial" not in self.weighting,
+            f"kv.power={self.power} has no effect with kv.weighting={self.weighting}. Use a polynomial weighting.",
         )
 
     def _weighted(self, scores: Tensor, chunk_tokens: int) -> Tensor:

@@ -88,6 +88,9 @@ class ContextParallel(OneProcess):
     def agree(self, choice: bool) -> bool:
         return bool(self._group.gather_numbers(torch.tensor([int(choice)]))[0])
 
+    def least(self, number: int) -> int:
+        return min(map(int, self._group.gather_numbers(torch.tensor([number]))))
+
     def share_text_encoder(self, text_encoder: TextEncoder) -> TextEncoder:
         return SharedTextEncoder(text_encoder, self._group)
 

@@ -38,6 +38,10 @@ class OneProcess:
         """Rank 0's choice, for what the ranks must do together but would decide apart, as by the clock."""
         return choice
 
+    def least(self, number: int) -> int:
+        """Of the ranks' numbers. It returns only once every rank has called it."""
+        return number
+
     def share_text_encoder(self, text_encoder: TextEncoder) -> TextEncoder:
         return text_encoder
 

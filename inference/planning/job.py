@@ -70,11 +70,15 @@ class Job:
 
     def check(self) -> None:
         """Refuse methods that cannot work with this model and schedule."""
-        require(
-            self.settings.family.takes_euler_steps or not self.reuse.skips_steps,
-            f"{type(self.reuse).__name__} skips steps, and {self.settings.model.name} adds fresh noise at each, so "
-            "nothing can stand in for one. Use reuse=none, or fewer steps.",
-        )
+        check_reuse(self.settings, self.reuse)
         self.reuse.check(self.schedule.clock)
         self.kv.check(self.settings)
         self._check_layers()
+
+
+def check_reuse(settings: Settings, reuse: ReusePolicy) -> None:
+    require(
+        not reuse.skips_steps or settings.family.takes_euler_steps,
+        f"{type(reuse).__name__} skips steps, and {settings.model.name} adds fresh noise at each, so "
+        "nothing can stand in for one. Use reuse=none, or fewer steps.",
+    )

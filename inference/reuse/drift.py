@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from inference.core.settings import MAX_STEPS
-from inference.errors import require, require_whole
+from inference.errors import require, require_whole, warn_if
 from inference.reuse.policy import Choice, Clock, Flight, Notes, ReusePolicy, Window
 
 
@@ -32,6 +32,13 @@ class DriftPolicy(ReusePolicy):
         valid = isinstance(self.threshold, int | float) and self.threshold >= 0
         require(valid, f"reuse.threshold={self.threshold} must be a number of 0 or more, such as 0.015.")
         require_whole("reuse.warmup_steps", self.warmup_steps, 0, MAX_STEPS)
+
+    def check(self, clock: Clock) -> None:
+        warn_if(
+            self.warmup_steps >= clock.steps,
+            f"With reuse.warmup_steps={self.warmup_steps}, skipping has little or no effect in {clock.steps} steps. "
+            "Lower it, or use more steps.",
+        )
 
     def accumulate(self, notes: Notes, amount: float | None) -> bool:
         """Whether to run, which zeroes the accumulator. None forces a run."""

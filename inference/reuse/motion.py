@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inference.core.settings import MAX_STEPS
-from inference.errors import require, require_whole
+from inference.errors import require, require_whole, warn_if
 from inference.reuse.drift import FlowCache, drift, movement
 from inference.reuse.policy import Choice, Clock, Flight, Window
 
@@ -37,6 +37,14 @@ class MotionCache(FlowCache):
     @property
     def runs_subsets(self) -> bool:
         return True
+
+    def check(self, clock: Clock) -> None:
+        super().check(clock)
+        warn_if(
+            self.tokens_from_step >= clock.steps,
+            f"reuse.tokens_from_step={self.tokens_from_step} has no effect in {clock.steps} steps: MotionCache then "
+            "skips only whole chunks, as FlowCache does. Lower it, or use more steps.",
+        )
 
     def _tokens(self, flight: Flight, before: Tensor | None, window: Window) -> Choice:
         flight.notes["running"] = None

@@ -58,7 +58,7 @@ def check_entries(entries: Sequence[Entry], cases: Sequence[Case], runs_here: bo
         except InputError as error:
             raise InputError(f"With {' '.join(setting.overrides) or 'the defaults'}: {error}") from error
 
-    from inference.engine.request import make_request
+    from inference.engine.arguments import make_request
 
     for reference in {entry.reference.id: entry.reference for entry in entries}.values():
         for case in {(case.prompt, case.content): case for case in cases}.values():

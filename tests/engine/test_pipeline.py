@@ -90,10 +90,10 @@ def test_save_writes_the_video_and_its_record(pipe, tmp_path):
     [
         ({}, "either prompt or prompt_embeds"),
         ({"prompt": " "}, "blank"),
-        ({"prompt": [PROMPT, PROMPT]}, "Call once for each"),
+        ({"prompt": [PROMPT, " "]}, "blank"),
         ({"prompt": PROMPT, "height": 70}, "multiple of 16"),
         ({"prompt": PROMPT, "num_frames": 2.5}, "whole number"),
-        ({"prompt": PROMPT, "output_type": "pil"}, "np, latent"),
+        ({"prompt": PROMPT, "output_type": "gif"}, "np, pil, pt, latent"),
         ({"prompt": PROMPT, "image": "absent.png"}, "absent.png"),
         ({"prompt": PROMPT, "image": SCENE.draw(1)[0], "video": SCENE.draw(4)}, "only one of"),
         ({"prompt": PROMPT, "latents": torch.zeros(1, 16, 2, 8, 8)}, r"give \[1, 16, 12, 8, 8\]"),

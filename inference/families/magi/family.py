@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ from inference.families.magi.cases import stored_cases
 from inference.families.magi.cleaning import clean_prompt
 from inference.families.magi.dit import BATCH_VALUES
 from inference.families.magi.files import dit_folder, remote_dit, remote_special_tokens, special_tokens_file
-from inference.families.magi.guidance import GuidedSchedule
+from inference.families.magi.guidance import GuidedSchedule, pass_weights
 from inference.families.magi.layout import MagiLayout
 from inference.families.magi.settings import MagiSettings
 from inference.families.magi.shape import NULL_CAPTION_ROWS
@@ -32,27 +33,42 @@ def is_prompted(kind: str, guided: bool) -> bool:
 
 
 class MagiDiffusion(Diffusion):
-    def __init__(self, schedule: GuidedSchedule, captions: Captions) -> None:
-        self.schedule, self.captions = schedule, captions
+    def __init__(self, schedule: GuidedSchedule, captions: Captions, negatives: Captions | None = None) -> None:
+        self.schedule, self.captions, self.negatives = schedule, captions, negatives
+        self._negative: dict[int, Caption] = {}
         self._tables: dict[int, tuple[Caption, Positions]] = {}
+
+    def _negative_for(self, route: Route, step: int) -> Caption | None:
+        """Only where the pass is subtracted: late steps denoise with it alone, and would draw the negative prompt."""
+        if (
+            self.negatives is None
+            or route.kind != "null"
+            or pass_weights(self.schedule, step, route.chunk)["null"] >= 0
+        ):
+            return None
+        if route.chunk not in self._negative:
+            self._negative[route.chunk] = self.negatives.for_chunk(route.chunk)
+        return self._negative[route.chunk]
 
     def run(self, route: Route, latent: Tensor, own: int | None, step: int) -> Run:
         schedule, chunk = self.schedule, route.chunk
         if chunk not in self._tables:
             self._tables[chunk] = self.captions.for_chunk(chunk), Positions(chunk * schedule.sampler.chunk_width)
         caption, positions = self._tables.pop(chunk) if route.kind == "clean" else self._tables[chunk]
+        negative = self._negative_for(route, step)
         return Run(
             route,
             latent,
             time=schedule.sampler.clean_t if own is None else schedule.times[own],
             delta=schedule.delta(0 if own is None else step),
-            caption=caption if is_prompted(route.kind, schedule.guided) else self.captions.null,
-            text_flag=not schedule.guided or route.kind in ("text", "clean_text"),
+            caption=caption if is_prompted(route.kind, schedule.guided) else negative or self.captions.null,
+            text_flag=not schedule.guided or route.kind in ("text", "clean_text") or negative is not None,
             positions=positions,
         )
 
     def finish(self, chunk: int, latent: Tensor) -> None:
         self._tables.pop(chunk - 1, None)  # if it had no clean run
+        self._negative.pop(chunk, None)
 
 
 @dataclass(frozen=True)
@@ -121,8 +137,16 @@ class Magi(Family):
         # Rows that differ by the video's length count the chunks that upstream would make.
         model, null = self.model, denoiser.null_caption()
         chunks = max(schedule.chunks, self.settings.chunks_from(0 if inputs.prefix is None else inputs.prefix.shape[1]))
-        captions = Captions(inputs.prompts, null, self._special(), model.flags, chunks, model.shape.caption_max_length)
-        return MagiDiffusion(schedule, captions)
+        captions = partial(
+            Captions,
+            null=null,
+            special=self._special(),
+            flags=model.flags,
+            chunks=chunks,
+            max_rows=model.shape.caption_max_length,
+        )
+        negatives = None if inputs.negative is None else captions([(0, inputs.negative)])
+        return MagiDiffusion(schedule, captions(inputs.prompts), negatives)
 
     @property
     def cost(self) -> MagiCost:

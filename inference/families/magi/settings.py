@@ -1,12 +1,13 @@
 """MAGI-1's `model` keys and their checks. Importing this does not load torch."""
 
 import math
+import warnings
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from inference.core.geometry import Geometry
 from inference.core.settings import MAX_STEPS, ModelSettings, Settings
-from inference.errors import require, require_choice, require_whole
+from inference.errors import MagiflowWarning, require, require_choice, require_whole
 from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, DitShape
 
 BASE_WEIGHTS = "inference_weight"
@@ -105,6 +106,25 @@ class MagiSettings(ModelSettings):
             patch_size=shape.patch_size,
             decoded_together=PIECE_LATENTS,
         )
+
+    def guided(self, scale: float | None, negative: bool) -> Self:
+        """As in diffusers, a scale of 1 or less turns the guidance off."""
+        if self.distill:
+            return super().guided(scale, negative)
+        scales = [old and (old if scale is None else max(float(scale), 1.0)) for old in self.sampler.text_scales]
+        if negative and all(
+            text <= history for text, history in zip(scales, self.sampler.prev_chunk_scales, strict=False)
+        ):
+            message = "negative_prompt has little or no effect at so low a guidance_scale. Raise it."
+            warnings.warn(message, MagiflowWarning, stacklevel=2)
+        return replace(self, sampler=replace(self.sampler, text_scales=scales))
+
+    def idle_keys(self) -> dict[str, str]:
+        if self.distill:
+            keys = ("cfg_t_range", "prev_chunk_scales", "text_scales")
+            return {f"model.sampler.{key}": "distilled weights run without guidance" for key in keys}
+        keys = ("alone_run", "model.sampler.distill_nearly_clean_chunk_threshold", "model.sampler.shortcut_mode")
+        return dict.fromkeys(keys, "only distilled weights read it")
 
     @property
     def weights_folder(self) -> str:

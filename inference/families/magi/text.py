@@ -2,7 +2,6 @@
 
 import gc
 import hashlib
-import tempfile
 import warnings
 import zipfile
 from collections.abc import Sequence
@@ -11,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from inference.checkpoint.files import TensorFiles, read_json
+from inference.checkpoint.cache import cached
+from inference.checkpoint.files import TensorFiles, read_json, shard_names
 from inference.checkpoint.locate import is_remote
 from inference.core.remote import Remote
 from inference.core.settings import DTYPES, Settings
@@ -32,7 +31,7 @@ def _check_files(folder: Path) -> None:
     if any(folder.glob("model*.safetensors")) or not index.exists():
         TensorFiles(folder)
         return
-    for shard in set(read_json(index)["weight_map"].values()):
+    for shard in shard_names(index):
         require(
             zipfile.is_zipfile(folder / shard),
             f"{folder / shard} is missing or truncated. Download it again.",
@@ -97,6 +96,12 @@ class T5Encoder:
 
     def _tokens(self, prompt: str, limit: int) -> tuple[int, ...]:
         *words, end = self.tokenizer(prompt, verbose=False).input_ids
+        if (unknown := self.tokenizer.unk_token_id) in words:
+            lost = [word for word in dict.fromkeys(prompt.split()) if unknown in self.tokenizer(word).input_ids]
+            message = (
+                f"The text encoder cannot read {' '.join(lost)[:200]}, and the model gets none of it. Use English."
+            )
+            warnings.warn(message, MagiflowWarning, stacklevel=2)
         if len(words) >= limit:
             message = f"The prompt has {len(words) + 1} tokens, and only the first {limit} are read. Shorten it."
             warnings.warn(message, MagiflowWarning, stacklevel=2)
@@ -122,14 +127,7 @@ class T5Encoder:
         files = sorted((str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in self.folder.iterdir())
         name = hashlib.sha256(repr((files, self.dtype, tokens)).encode()).hexdigest()
         path = Path(self.cache_dir).expanduser() / "prompts-v1" / f"{name}.safetensors"
-        if path.exists():
-            return load_file(path)["rows"]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            rows = self._run(tokens)
-            save_file({"rows": rows}, Path(scratch, name))
-            Path(scratch, name).replace(path)
-        return rows
+        return cached(path, lambda: {"rows": self._run(tokens)})["rows"]
 
     def encode(self, prompts: Sequence[str], max_tokens: int) -> list[Tensor]:
         encoded = []

@@ -3,16 +3,17 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from inference.checkpoint.locate import is_remote
-from inference.core.coders import CodecFootprint
+from inference.core.coders import CodecFootprint, as_bytes
 from inference.core.cost import FP32
 from inference.core.remote import Remote
 from inference.core.settings import DTYPES, Component, Settings
-from inference.errors import require_choice, require_whole
+from inference.errors import require, require_choice, require_whole
 from inference.families.magi.files import remote_vae, vae_folder
 from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, TIME_FACTOR
 from inference.families.magi.vae import VaeShape, ViTVAE
@@ -53,6 +54,8 @@ class TiledVAE:
     def __init__(self, path: str, dtype: str = "float32", scale_factor: float = 0.18215, tile_batch: int = 4) -> None:
         require_choice("model.vae.dtype", dtype, DTYPES)
         require_whole("model.vae.tile_batch", tile_batch, 1, 1024)
+        scales = isinstance(scale_factor, int | float) and 0 < scale_factor < math.inf
+        require(scales, f"model.vae.scale_factor={scale_factor} must be a number above 0, such as 0.18215.")
         self.path, self.dtype = path, getattr(torch, dtype)
         self.scale_factor, self.tile_batch = scale_factor, tile_batch
         if not is_remote(path):
@@ -90,6 +93,10 @@ class TiledVAE:
         per_layer = shape.depth * shape.embed_dim * settings.geometry.chunk_frames / frames
         attention = int(4 * per_layer * sum(count**2 for count in tokens))
         return CodecFootprint(half, half, scratch, 0, int(2 * per_layer * block * sum(tokens)) + attention, attention)
+
+    @property
+    def folder(self) -> Path:
+        return vae_folder(self.path)
 
     @property
     def network(self) -> ViTVAE:
@@ -142,4 +149,4 @@ class TiledVAE:
 
     def decode(self, latents: Tensor) -> Tensor:
         pieces = (self.decode_values(piece) for piece in latents.split(PIECE_LATENTS, dim=1))
-        return torch.cat([(127.5 * (piece + 1)).clamp(0, 255).to(torch.uint8) for piece in pieces]).contiguous()
+        return torch.cat([as_bytes(piece) for piece in pieces]).contiguous()

@@ -13,7 +13,7 @@ from torch import Tensor
 from inference.checkpoint.check import check_tensors
 from inference.checkpoint.files import TensorFiles, read_json
 from inference.checkpoint.locate import is_remote
-from inference.core.coders import CodecFootprint
+from inference.core.coders import CodecFootprint, as_bytes
 from inference.core.cost import FP32
 from inference.core.layout import TensorSource, TensorSpec
 from inference.core.settings import DTYPES, Settings
@@ -103,7 +103,7 @@ class DecodingStream:
 
     @torch.no_grad()
     def __call__(self, latents: Tensor) -> Tensor:
-        return torch.cat([(127.5 * (piece + 1)).round().to(torch.uint8) for piece in self.values(latents)]).contiguous()
+        return torch.cat([as_bytes(piece, rounds=True) for piece in self.values(latents)]).contiguous()
 
 
 class WanVAE:
@@ -131,6 +131,10 @@ class WanVAE:
         scratch = pixels * width * ((6 * frames + 3 * REMEMBERED_FRAMES) * size + frames * FP32 * (size < FP32))
         state = REMEMBERED_FRAMES * REMEMBERED_WIDTHS * width * size * pixels // SPACE_FACTOR**2
         return CodecFootprint(int(DECODER_PARAMETERS * share), int(ENCODER_PARAMETERS * share), scratch, state)
+
+    @property
+    def folder(self) -> Path:
+        return vae_file(self.path)
 
     @cached_property
     def network(self) -> Any:

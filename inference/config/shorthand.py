@@ -1,0 +1,64 @@
+"""`seconds`, `size`, `guidance_scale` and a fractional `fps`, turned into the keys that they stand for."""
+
+import math
+import re
+from dataclasses import replace
+from fractions import Fraction
+
+from inference.core.settings import MAX_FRAMES, Settings
+from inference.errors import InputError, require
+
+SIDE_STEP = 16
+
+
+def read_rate(fps: object) -> float:
+    """A whole rate stays an int."""
+    try:
+        rate = Fraction(str(fps))
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"fps={fps} is no frame rate. Give a number or a ratio, such as 24 or 30000/1001.") from None
+    return int(rate) if rate.denominator == 1 else float(rate)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _sides(settings: Settings, input_size: tuple[int, int] | None) -> tuple[float, float]:
+    """Width and height, before rounding."""
+    size, width, height = str(settings.size).lower(), settings.width, settings.height
+    if size == "input":
+        aspect = width / height if input_size is None else input_size[0] / input_size[1]
+        return math.sqrt(width * height * aspect), math.sqrt(width * height / aspect)
+    if lines := re.fullmatch(r"(\d{1,5})p", size):
+        is_native = height == int(lines[1]) and width > height
+        return (width, height) if is_native else (int(lines[1]) * 16 / 9, int(lines[1]))
+    if sides := re.fullmatch(r"(\d{1,5})x(\d{1,5})", size):
+        return int(sides[1]), int(sides[2])
+    raise InputError(f"size={settings.size} is not known. Give 480p, 720p, WIDTHxHEIGHT such as 640x480, or input.")
+
+
+def expanded(settings: Settings, input_size: tuple[int, int] | None = None) -> Settings:
+    """Checked settings. Until `input_size` (width, height) is known, `size=input` leaves the model's own."""
+    if (seconds := settings.seconds) is not None:
+        valid = _is_number(seconds) and 0 < seconds * settings.fps <= MAX_FRAMES
+        require(valid, f"seconds={seconds} must be above 0, and give at most {MAX_FRAMES:,} frames.")
+        settings = replace(settings, num_frames=max(1, round(seconds * settings.fps)))
+    if settings.size is not None:
+        width, height = (max(2, round(side / SIDE_STEP)) * SIDE_STEP for side in _sides(settings, input_size))
+        settings = replace(settings, width=width, height=height)
+    scale, negative = settings.guidance_scale, settings.negative_prompt
+    require(scale is None or (_is_number(scale) and scale >= 0), f"guidance_scale={scale} must be 0 or more.")
+    require(negative is None or isinstance(negative, str), f"negative_prompt={negative!r} must be text.")
+    if scale is not None or negative:
+        settings = replace(settings, model=settings.model.guided(scale, bool(negative)))
+    settings.check()
+    return settings
+
+
+def chosen(settings: Settings) -> list[str]:
+    """What `size` and `seconds` came to, for the user."""
+    notes = [] if settings.size is None else [f"size={settings.size} is {settings.width}x{settings.height}"]
+    if settings.seconds is not None:
+        notes.append(f"seconds={settings.seconds:g} is {settings.num_frames} frames at {settings.fps:g} fps")
+    return notes

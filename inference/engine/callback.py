@@ -1,0 +1,36 @@
+"""diffusers' `callback_on_step_end`, for a sampler that has several chunks in flight."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from inference.engine.loop import Sampler
+from inference.errors import require
+
+Callback = Callable[[Any, int, torch.Tensor, dict[str, Any]], Mapping[str, Any] | None]
+
+
+@dataclass
+class StepEnd:
+    """Shows the callback the chunks in flight as one tensor, and takes back the one that it returns."""
+
+    pipeline: Any
+    callback: Callback
+    interrupted: bool = False
+    """Whether the callback has set `pipe._interrupt`, as it does in diffusers to stop early."""
+
+    def __call__(self, sampler: Sampler) -> None:
+        flights = list(sampler.flights.values())
+        latents = torch.cat([flight.latent for flight in flights], dim=1)[None]
+        timestep = torch.tensor(1000.0 * (1 - sampler.clock.times[flights[0].step - 1]))
+        given = {"latents": latents, "chunks": list(sampler.flights)}
+        returned = (self.callback(self.pipeline, sampler.step - 1, timestep, given) or {}).get("latents", latents)
+        self.interrupted = vars(self.pipeline).pop("_interrupt", False)
+        require(
+            returned.shape == latents.shape,
+            f"callback_on_step_end returned latents of {list(returned.shape)}. Keep them {list(latents.shape)}.",
+        )
+        for flight, latent in zip(flights, returned[0].to(latents).chunk(len(flights), dim=1), strict=True):
+            flight.latent = latent.contiguous()

@@ -1,0 +1,109 @@
+from dataclasses import dataclass
+
+import pytest
+
+import inference
+from inference import InputError, MagiflowWarning
+from inference.config.compose import compose, instantiate
+from inference.kv.eviction import Evicting
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("seconds=1.3", {"num_frames": 31}),
+        ("seconds=2 fps=30000/1001", {"num_frames": 60, "fps": 30000 / 1001}),
+        ("seconds=2 num_frames=5", {"num_frames": 5}),
+        ("num_frames=5 seconds=2", {"num_frames": 48}),
+        ("size=480p", {"width": 848, "height": 480}),
+        ("size=720p", {"width": 1280, "height": 720}),
+        ("size=100x200", {"width": 96, "height": 192}),
+        ("fps=29.97", {"fps": 29.97}),
+        ("fps=24.0", {"fps": 24}),
+        ("model=nano_base negative_prompt=dull,${x}:#1", {"negative_prompt": "dull,${x}:#1"}),
+    ],
+)
+def test_shorthands_come_to_the_keys_that_they_stand_for(overrides, expected):
+    settings = compose(overrides.split())
+    assert repr({key: getattr(settings, key) for key in expected}) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "same_as"),
+    [
+        ("preset=fast reuse=teacache", "reuse=teacache alone_run=false"),
+        ("reuse=teacache reuse.threshold=1 preset=fast", "preset=fast"),
+        ("preset=flowcache kv=full kv.bits=8", "reuse=flowcache alone_run=false kv=full kv.bits=8"),
+        ("preset=fast reuse=forecast", "preset=fast"),
+    ],
+)
+def test_between_a_preset_and_a_group_the_later_choice_wins(overrides, same_as):
+    assert compose(overrides.split()) == compose(same_as.split())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("seed=0,1", "--batch"),
+        ("seed=range(3)", "--batch"),
+        ("reuse=none,teacache", "magiflow sweep"),
+        ("size=big", "480p"),
+        ("seconds=nan", "above 0"),
+        ("fps=1/0", "no frame rate"),
+        ("guidance_scale=-1", "0 or more"),
+    ],
+)
+def test_a_bad_value_names_its_remedy(override, message):
+    with pytest.raises(InputError, match=message):
+        compose([override])
+
+
+@pytest.mark.parametrize(("start", "named"), [("---\n", "'---'"), ("\ufeff", "a BOM"), ("# mine\n", "'# mine'")])
+@pytest.mark.parametrize("body", ["defaults:\n  - override /reuse: forecast\n", "num_inference_steps: 16\n"])
+def test_a_misplaced_package_line_is_named(tmp_path, monkeypatch, start, named, body):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "preset").mkdir()
+    (tmp_path / "preset" / "draft.yaml").write_text(f"{start}# @package _global_\n{body}", encoding="utf-8")
+    with pytest.raises(InputError, match=f"first line of preset/draft.yaml.*{named}"):
+        compose(["preset=draft"])
+
+
+class Undecorated(Evicting):
+    power: float = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decorated(Evicting):
+    power: float = 2
+
+
+def test_a_users_own_method_is_told_of_a_missing_plus_or_decorator(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kv").mkdir()
+    (tmp_path / "kv" / "mine.yaml").write_text(f"_target_: {__name__}.Decorated\nbudget: 1\n")
+    with pytest.raises(InputError, match=r"write \+kv.bits="):
+        compose(["kv=mine", "kv.bits=4"])
+    assert instantiate(compose(["kv=mine", "+kv.bits=4", "+kv.power=3"]).kv) == Decorated(budget=1, bits=4, power=3)
+    with pytest.raises(InputError, match=r"adds the field power. Put @dataclass"):
+        instantiate({"_target_": f"{__name__}.Undecorated", "budget": 1, "power": 3})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        ("model.sampler.text_scales=[2,2,2,0,0]", "text_scales"),
+        ("model=nano_base alone_run=false", "alone_run"),
+        ("reuse=motioncache num_inference_steps=16", "tokens_from_step"),
+        ("reuse=flowcache num_inference_steps=4", "warmup_steps"),
+        ("kv=importance kv.strategy=frame kv.weighting=gaussian", "weighting"),
+        ("kv=importance kv.power=2", "power"),
+    ],
+)
+def test_a_setting_that_cannot_act_gives_a_warning(overrides, key):
+    with pytest.warns(MagiflowWarning, match=f"{key}.* no effect"):
+        inference.load(*overrides.split()).check("a red circle moves right")
+
+
+def test_an_absurd_budget_is_refused():
+    with pytest.raises(InputError, match=r"kv\.budget"):
+        inference.load("kv=window", "kv.budget=1e30").check("a red circle moves right")
