@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import inference
+from inference.config.compose import quoted
+from inference.core.resources import bundled
 
 PARITY = Path(__file__).parent / "data" / "parity"
 WAN = Path(__file__).parent / "data" / "wan"
@@ -119,6 +122,27 @@ class WanCase:
 def wan_case():
     """`wan_case("longlive_switch")` is as `case`, and also has its `.overrides` and the call's `.arguments`."""
     return WanCase
+
+
+@pytest.fixture(scope="session")
+def small_wan(tmp_path_factory):
+    """A `wan_case` that also takes text and makes frames: `.root` has a random umT5, and the VAE is the small one."""
+    from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+
+    case = WanCase("longlive_switch")
+    case.root, tokenizer = (
+        tmp_path_factory.mktemp("wan"),
+        T5Tokenizer.from_pretrained(bundled("assets") / "nano/t5/t5-v1_1-xxl"),
+    )
+    tokenizer.save_pretrained(case.root / "tokenizer")
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = UMT5Config(vocab_size=len(tokenizer), d_model=24, d_kv=8, d_ff=32, num_layers=2, num_heads=2)
+        UMT5EncoderModel(config).save_pretrained(case.root / "text_encoder")
+    shutil.copytree(WAN / "checkpoints" / "vae", case.root / "vae")
+    case.overrides += [f"model.root={quoted(case.root)}", "model.vae.dtype=float32", "model.text_encoder.dtype=float32"]
+    case.overrides += ["height=32", "width=48", "model.sampler.steps=[1000,500]"]
+    return case
 
 
 @pytest.fixture(scope="session")

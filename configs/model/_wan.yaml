@@ -9,6 +9,7 @@ model:
   family: inference.families.wan.settings.WanSettings
   dtype: bfloat16
   config: null # Wan's config.json; null is Wan2.1-T2V-1.3B's
+  layers: null # in place of the config's, for timing on random weights
   weights_key: generator_ema
   lora: null # a file; auto is the lora.pt beside the weights
   lora_alpha: null # null is the LoRA's rank

@@ -7,7 +7,7 @@ model:
   weights_key: generator
   lora: auto
   lora_alpha: 256
-  trained_frames: 1024 # where its authors' table of positions ends
+  trained_frames: 243 # a minute
   sampler:
     window_frames: 12
     sink_frames: 3

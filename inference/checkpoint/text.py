@@ -68,6 +68,11 @@ class CachedEncoder:
         self._folder = self._folder or self.locate(self.path)
         return self._folder
 
+    @staticmethod
+    def stays_mapped(settings: Settings) -> bool:
+        """The releases' files are fp32."""
+        return bool(settings.model.text_encoder.get("dtype", "float32") == "float32")
+
     @classmethod
     def footprint(cls, settings: Settings) -> int:
         """The released encoder is assumed for one that is not local."""

@@ -3,20 +3,23 @@
 import html
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from inference.checkpoint.files import TensorFiles
+from inference.core.case import CheckCase
 from inference.core.cost import Cost
 from inference.core.family import Family, Inputs
 from inference.core.layout import TensorSource
+from inference.core.remote import HubFiles
 from inference.core.run import Denoiser
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.errors import MagiflowWarning, require
+from inference.families.wan import files
+from inference.families.wan.cases import stored_cases
 from inference.families.wan.diffusion import WanDiffusion
-from inference.families.wan.files import QUANTISED_INDEX, lora_file, lora_location, weights_file
 from inference.families.wan.layout import WanLayout
 from inference.families.wan.schedule import WanSchedule
 from inference.families.wan.settings import WanSettings
@@ -127,10 +130,22 @@ class Wan(Family):
     def layout(self) -> WanLayout:
         return WanLayout(self.model.shape)
 
+    @property
+    def _lora(self) -> str | None:
+        return files.lora_location(self.model.lora, self.model.weights, self.model.weights_file)
+
+    def remote_weights(self) -> list[HubFiles]:
+        return files.remote_weights(self.model.weights, self.model.weights_file) + files.remote_lora(self._lora or "")
+
     def open_weights(self) -> TensorSource:
-        model = self.model
-        file = weights_file(model.weights, model.weights_file)
-        if file.name == QUANTISED_INDEX:  # its LoRA is merged already
+        model, lora = self.model, self._lora
+        file = files.weights_file(model.weights, model.weights_file)
+        if file.name == files.QUANTISED_INDEX:
             return TensorFiles(file.parent)
-        lora = lora_file(lora_location(model.lora, model.weights, model.weights_file)) if model.lora else None
-        return WanCheckpoint(file, model.weights_key, lora, model.lora_alpha)
+        return WanCheckpoint(file, model.weights_key, files.lora_file(lora) if lora else None, model.lora_alpha)
+
+    def check_cases(self) -> list[CheckCase]:
+        return stored_cases()
+
+    def one_layer(self) -> Settings:
+        return replace(self.settings, model=replace(self.model, layers=1))

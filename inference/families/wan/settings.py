@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +70,8 @@ class WanSettings(ModelSettings):
     lora_alpha: float | None
     trained_frames: int | None
     sampler: WanSampler
+    layers: int | None = None
+    """In place of the config's, for timing a few layers on random weights."""
 
     @classmethod
     def implied(cls, config: Any) -> dict[str, Any]:
@@ -79,7 +81,8 @@ class WanSettings(ModelSettings):
 
     @cached_property
     def shape(self) -> WanShape:
-        return WanShape() if self.config is None else read_shape(config_file(self.config))
+        shape = WanShape() if self.config is None else read_shape(config_file(self.config))
+        return shape if self.layers is None else replace(shape, num_layers=self.layers)
 
     def geometry(self, height: int, width: int) -> Geometry:
         shape, side = self.shape, SPACE_FACTOR * PATCH
@@ -108,6 +111,7 @@ class WanSettings(ModelSettings):
     def check(self, settings: Settings) -> None:
         super().check(settings)
         self.sampler.check(settings.num_inference_steps)
+        require_whole("model.layers", 1 if self.layers is None else self.layers, 1, 1000)
         alpha = self.lora_alpha
         require(alpha is None or math.isfinite(alpha), f"model.lora_alpha={alpha} must be a number, or null.")
         self.geometry(settings.height, settings.width)

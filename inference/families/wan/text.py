@@ -6,15 +6,21 @@ from typing import Any
 
 from inference.checkpoint.files import TensorFiles, read_json
 from inference.checkpoint.text import CachedEncoder
+from inference.core.remote import HubFiles
+from inference.core.settings import Settings
 from inference.errors import require
-from inference.families.wan.files import text_folder, tokenizer_folder
+from inference.families.wan.files import remote_text, text_folder, tokenizer_folder
 
 
 class UMT5Encoder(CachedEncoder):
-    """umT5's encoder (arXiv 2304.09151). `path` has `text_encoder/` and `tokenizer/`, or the files of both."""
+    """umT5's encoder. `path` has `text_encoder/` and `tokenizer/`, or the files of both."""
 
     model_class = "UMT5EncoderModel"
     released_parameters = 5_680_910_336
+
+    @staticmethod
+    def remote_files(settings: Settings) -> list[HubFiles]:
+        return remote_text(settings.model.text_encoder["path"])
 
     @staticmethod
     def locate(path: str) -> Path:

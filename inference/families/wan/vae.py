@@ -14,11 +14,11 @@ from inference.checkpoint.check import check_tensors
 from inference.checkpoint.files import TensorFiles, read_json
 from inference.checkpoint.locate import is_remote
 from inference.core.coders import CodecFootprint, as_bytes
-from inference.core.cost import FP32
 from inference.core.layout import TensorSource, TensorSpec
+from inference.core.remote import HubFiles
 from inference.core.settings import DTYPES, Settings
 from inference.errors import require, require_choice, require_whole
-from inference.families.wan.files import vae_file
+from inference.families.wan.files import remote_vae, vae_file
 from inference.families.wan.shape import SPACE_FACTOR
 from inference.families.wan.weights import PickledTensors, only_tensors
 
@@ -28,6 +28,8 @@ REMEMBERED_FRAMES = 2
 """Of its input, by each causal convolution."""
 REMEMBERED_WIDTHS = 44 + 4 * 26 + 16 * 12 + 64 * 7
 """The input channels of the decoder's causal convolutions for each latent pixel, in base widths, by resolution."""
+PRODUCTS = 4_992 + 24_448 + 46_080 + 41_472
+"""The decoder's multiply-adds for each latent pixel, in squares of the base width, by resolution."""
 STAGE_CONVOLUTIONS = 16
 """More than any one stage of the decoder has."""
 
@@ -117,7 +119,14 @@ class WanVAE:
         require_whole("model.vae.tile_batch", tile_batch, 1, 4)
         self.path, self.dtype, self.tile_batch = path, getattr(torch, dtype), tile_batch
         if not is_remote(path):
-            _open(vae_file(path))
+            self.check_files()
+
+    @staticmethod
+    def remote_files(settings: Settings) -> list[HubFiles]:
+        return remote_vae(settings.model.vae["path"])
+
+    def check_files(self) -> None:
+        _open(vae_file(self.path))
 
     @staticmethod
     def footprint(settings: Settings) -> CodecFootprint:
@@ -127,10 +136,14 @@ class WanVAE:
         size, frames = getattr(torch, vae.get("dtype", "float32")).itemsize, vae.get("tile_batch", 4)
         width = ({} if is_remote(vae["path"]) else _config(vae_file(vae["path"]))).get("base_dim", RELEASED_WIDTH)
         share = size * (width / RELEASED_WIDTH) ** 2
-        # At the full size: a residual block's tensors, its input with the recent frames, and the norm's fp32.
-        scratch = pixels * width * ((6 * frames + 3 * REMEMBERED_FRAMES) * size + frames * FP32 * (size < FP32))
-        state = REMEMBERED_FRAMES * REMEMBERED_WIDTHS * width * size * pixels // SPACE_FACTOR**2
-        return CodecFootprint(int(DECODER_PARAMETERS * share), int(ENCODER_PARAMETERS * share), scratch, state)
+        # Fitted to the tensors alive in a residual block at the full size, with those of the stages above it.
+        scratch = pixels * width * ((5 * frames + 7) * size + 2 * frames)
+        latents, block = pixels // SPACE_FACTOR**2, settings.geometry.chunk_frames
+        state = REMEMBERED_FRAMES * REMEMBERED_WIDTHS * width * size * latents
+        attention = block * 16 * width * latents**2
+        flops = block * 2 * PRODUCTS * width**2 * latents + attention
+        decoder, encoder = int(DECODER_PARAMETERS * share), int(ENCODER_PARAMETERS * share)
+        return CodecFootprint(decoder, encoder, scratch, state, flops, attention)
 
     @property
     def folder(self) -> Path:

@@ -1,0 +1,134 @@
+"""The released files in the places where people keep them, and what is said of wrong ones."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import inference
+from inference import InputError
+from inference.config.compose import compose, quoted
+from inference.engine.files import Files
+from inference.families.wan import weights
+from inference.families.wan.text import UMT5Encoder
+from inference.families.wan.vae import WanVAE
+
+CHECKPOINTS = Path(__file__).parents[2] / "data" / "wan" / "checkpoints"
+LONGLIVE = CHECKPOINTS / "longlive"
+BASE, LORA = LONGLIVE / "models" / "longlive_base.pt", LONGLIVE / "models" / "lora.pt"
+
+
+def opened(*overrides):
+    return compose(["model=longlive", f"model.config={quoted(LONGLIVE)}", *overrides]).family.open_weights()
+
+
+@pytest.mark.parametrize("place", [LONGLIVE, BASE.parent, BASE])
+def test_the_weights_and_the_lora_beside_them_are_found(place):
+    assert opened(f"model.weights={quoted(place)}").paths == [BASE, LORA]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("model=self_forcing", ["gdhe17/Self-Forcing/checkpoints/self_forcing_dmd.pt"]),
+        ("model=causal_forcing", ["zhuhz22/Causal-Forcing/chunkwise/causal_forcing.pt"]),
+        ("model=causal_forcing_framewise model.revision=v1", ["zhuhz22/Causal-Forcing@v1/framewise/causal_forcing.pt"]),
+        ("model=longlive", [f"Efficient-Large-Model/LongLive-1.3B/models/{f}.pt" for f in ("longlive_base", "lora")]),
+        ("model=longlive model.weights=hf://me/mine/last.pt", ["me/mine/last.pt", "me/mine/lora.pt"]),
+    ],
+)
+def test_only_the_needed_files_are_asked_of_the_hub(overrides, expected):
+    files = list(Files(compose(overrides.split())).remote())
+    assert [f"{file.location}/{name}" for file in files[:-3] for name in file.names] == [f"hf://{x}" for x in expected]
+    assert [(file.repository, file.folder) for file in files[-3:]] == [
+        ("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", folder) for folder in ("text_encoder", "tokenizer", "vae")
+    ]
+
+
+def test_a_run_from_the_hubs_cache(small_wan, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repositories = {
+        "Efficient-Large-Model--LongLive-1.3B": LONGLIVE,
+        "Wan-AI--Wan2.1-T2V-1.3B-Diffusers": small_wan.root,
+    }
+    for name, source in repositories.items():
+        snapshot = shutil.copytree(source, tmp_path / f"models--{name}" / "snapshots" / ("0" * 40))
+        (snapshot.parents[1] / "refs").mkdir()
+        (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
+    local = small_wan.pipeline("num_frames=9")
+    local.vae.network.save_pretrained(snapshot / "vae")
+    overrides = [o for o in local.overrides if not o.startswith(("model.weights=", "model.lora=", "model.root="))]
+    assert (inference.load(*overrides)("a red circle").frames == local("a red circle").frames).all()
+
+
+def test_the_lora_is_merged_in_fp32_and_its_alpha_defaults_to_the_rank(monkeypatch):
+    monkeypatch.setattr(weights, "REMAP_BYTES", 0)
+    name, adapter = "blocks.1.ffn.0", torch.load(LORA, weights_only=True)["generator_lora"]
+    down, up = (adapter[f"base_model.model.{name}.lora_{factor}.weight"] for factor in "AB")
+    plain = weights.WanCheckpoint(BASE, "generator").read(f"{name}.weight", torch.float32)
+    merged = weights.WanCheckpoint(BASE, "generator", LORA)
+    torch.testing.assert_close(merged.read(f"{name}.weight", torch.float32), plain + up @ down)
+    assert torch.equal(
+        merged.read(f"{name}.weight", torch.bfloat16), merged.read(f"{name}.weight", torch.float32).bfloat16()
+    )
+
+
+def test_the_key_chooses_between_two_generators(tmp_path):
+    torch.save(
+        {"generator": {"model.x": torch.zeros(1)}, "generator_ema": {"model.x": torch.ones(1)}}, tmp_path / "a.pt"
+    )
+    for key, value in (("generator", 0), ("generator_ema", 1)):
+        assert weights.WanCheckpoint(tmp_path / "a.pt", key).read("x", torch.float32) == value
+
+
+@pytest.fixture(scope="module")
+def wrong(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wrong")
+    (folder / "cut.pt").write_bytes(BASE.read_bytes()[:100_000])
+    (folder / "pointer.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    torch.save({"generator": Path("an object")}, folder / "objects.pt")
+    torch.save({f"blocks.0.ffn.0.lora_{factor}.weight": torch.zeros(4, 4) for factor in "AB"}, folder / "narrow.pt")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("key", "file", "message"),
+    [
+        ("weights", "cut.pt", "truncated, damaged or no PyTorch file"),
+        ("weights", "pointer.pt", "truncated, damaged or no PyTorch file"),
+        ("weights", "objects.pt", "holds more than tensors"),
+        ("weights", LORA, "has no 'generator', but"),
+        ("weights", ".", "has no models/longlive_base.pt"),
+        ("lora", "narrow.pt", "fits no linear"),
+        ("lora", BASE, "holds no weights where they are expected"),
+        ("config", CHECKPOINTS / "vae", "lacks dim"),
+        ("vae.path", BASE, "holds no weights where they are expected"),
+        ("vae.path", "narrow.pt", "no Wan 2.1 VAE"),
+    ],
+)
+def test_a_wrong_file_is_named(wan_case, wrong, key, file, message):
+    case = wan_case("longlive_sinks")
+    with pytest.raises(InputError, match=re.escape(message)):
+        case.run(case.pipeline(f"model.{key}={quoted(wrong / file)}"))
+
+
+def test_weights_of_another_size_are_described(wan_case):
+    with pytest.raises(InputError, match=r"3 layers of width 64, unlike model\.config"):
+        wan_case("self_forcing_t2v").pipeline("model.config=null")(
+            prompt_embeds=torch.zeros(1, 1, 4096), num_frames=1, output_type="latent"
+        )
+
+
+def test_the_other_familys_coders_are_refused():
+    with pytest.raises(InputError, match="of type t5, not umt5"):
+        UMT5Encoder("builtin://nano/t5/t5-v1_1-xxl")
+    with pytest.raises(InputError, match=r"no Wan 2\.1 VAE"):
+        WanVAE("builtin://nano/vae")
+
+
+def test_the_case_that_check_runs(relative_error):
+    (case,) = compose(["model=self_forcing"]).family.check_cases()
+    pipe = inference.load(*case.overrides, "model.dtype=float32", "device=cpu", "progress=false")
+    assert relative_error(pipe(**case.arguments, output_type="latent").latents, case.latents) < 1e-4
