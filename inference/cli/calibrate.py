@@ -79,6 +79,7 @@ def run(args: argparse.Namespace) -> None:
         settings.reuse["_target_"].endswith(".NoReuse"),
         "calibrate chooses the reuse policy. Leave out reuse= and preset=.",
     )
+    require(settings.seed >= 0, "calibrate compares runs of the same seeds. Give a seed of 0 or more.")
     from inference.engine.arguments import make_request
     from inference.engine.pipeline import Pipeline
     from inference.evaluation.plan_search import Trial, cheapest_plan

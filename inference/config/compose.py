@@ -229,7 +229,9 @@ def instantiate(component: Component, **extra: Any) -> Any:
     try:
         inspect.signature(target).bind(**arguments, **extra)
     except TypeError as error:
-        undeclared = arguments.keys() & inspect.get_annotations(target).keys() if is_dataclass(target) else set()
+        undeclared = (
+            arguments.keys() & vars(target).get("__annotations__", {}).keys() if is_dataclass(target) else set()
+        )
         require(
             not undeclared or "__dataclass_fields__" in vars(target),
             f"{name} adds the field {', '.join(sorted(undeclared))}. "

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.config.released import upgraded
+from inference.config.released import released_repr, upgraded
 from inference.engine.identity import differences
 from inference.engine.loop import Sampler
 from inference.engine.request import Request
@@ -74,7 +74,7 @@ class ResumeFolder:
     ) -> None:
         self.path, self.parallel, self.interval = Path(path), parallel, request.settings.save_every_seconds
         self.rank = parallel.rank
-        given = {name: repr(objects.get(name)) for name in ("reuse", "kv")}
+        given = {name: released_repr(objects.get(name)) for name in ("reuse", "kv")}
         inputs = {"inputs": request.digest(), "objects": given, "weights": dict(weights)}
         self.identity = asdict(request.settings) | inputs
         self._state_file = self.path / f"state-{self.rank}.pt"

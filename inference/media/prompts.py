@@ -34,7 +34,7 @@ class Shot:
     video: Path | None = None
 
     @property
-    def arguments(self) -> dict[str, str | Path]:
+    def arguments(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 

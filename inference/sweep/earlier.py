@@ -15,6 +15,8 @@ def agrees(stored: Any, current: Any) -> bool:
     """
     if not (isinstance(stored, dict) and isinstance(current, dict)):
         return bool(stored == current)
+    if stored.get("negative_prompt") != current.get("negative_prompt"):
+        return False
     stored, current = upgraded(stored), upgraded(current)
     if not stored.get("_target_", "inference.").startswith("inference."):
         return stored == current

@@ -9,6 +9,7 @@ from PIL import Image
 from inference.cli.main import main
 from inference.engine.generation import Generation
 from inference.evaluation.metrics import psnr
+from inference.media.files import claimed
 from inference.media.video import iter_video
 from inference.media.writer import write_video
 from inference.nano.scenes import MovingScene
@@ -89,3 +90,9 @@ def test_a_bad_setting_is_refused_without_importing_torch():
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert result.stdout.strip() == "[2, 2] False"
+
+
+def test_a_second_run_with_the_same_output_is_refused(tmp_path, capsys):
+    with claimed(tmp_path / "a.mp4"):
+        assert main(["generate", PROMPT, "-o", str(tmp_path / "a.mp4"), *QUICK]) == 2
+    assert "Another run is writing" in capsys.readouterr().err

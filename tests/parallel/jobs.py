@@ -111,6 +111,23 @@ def command(*parallel):
     return main(["generate", PROMPT, "-o", f"{sys.argv[1]}/out.mp4", *SMALL, *parallel])
 
 
+def resumed(*parallel):
+    """Only rank 0's clock says that it is time to save, and the seed is drawn."""
+    interval = 1000 * int(os.environ["RANK"])
+    pipe, folder = (
+        inference.load(*SMALL, *parallel, "seed=-1", f"save_every_seconds={interval}"),
+        Path(sys.argv[1], "state"),
+    )
+    stopped = pipe.stream(PROMPT, resume=folder, num_inference_steps=4)
+    next(stopped.latents())
+    again = pipe.stream(PROMPT, resume=folder, num_inference_steps=4)
+    next(again.latents())
+    return {
+        "steps": [stopped.sampler.step, again.sampler.step],
+        "seeds": [one.record["seed"] for one in (stopped, again)],
+    }
+
+
 def other_seed(*parallel):
     return _short()(*parallel, seed=int(os.environ["RANK"]))
 
@@ -125,7 +142,7 @@ JOBS = {
     "hidden_object": _short(kv=ReadsHidden()),
     "other_decisions": _short(reuse=SkipsOnRankOne()),
     "death": _short(reuse=DiesOnRankOne()),
-    **{job.__name__: job for job in (tiles, text, command, other_seed)},
+    **{job.__name__: job for job in (tiles, text, command, resumed, other_seed)},
 }
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from tests.parallel.jobs import JOBS, PROMPT, SMALL
 ROOT = Path(__file__).parents[2]
 BOTH = ["motioncache", "few_tokens", "importance", "tiles"]
 REFUSED = ["other_seed", "other_decisions", "hidden_object"]
-TWO = [*BOTH, "flowcache_compress", "base_v2v", "distill_t2v_bf16", "text", *REFUSED, "command"]
+TWO = [*BOTH, "flowcache_compress", "base_v2v", "distill_t2v_bf16", "text", *REFUSED, "command", "resumed"]
 FOUR = [*BOTH, "distill_one_chunk", "death"]
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -172,3 +172,8 @@ def test_torchrun_without_parallel_context_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match=r"one of 2 processes.*Add parallel=context"):
         inference.load()
+
+
+def test_the_ranks_save_and_resume_at_one_step_with_one_drawn_seed(two):
+    first, second = two.results("resumed")
+    assert first == second == {"steps": [4, 4], "seeds": first["seeds"][:1] * 2}
