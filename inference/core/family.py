@@ -1,4 +1,4 @@
-"""What a model family gives the engine. docs/architecture.md shows how to write one."""
+"""What a model family gives the engine. docs/methods.md shows how to write one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
