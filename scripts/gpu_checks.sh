@@ -19,6 +19,7 @@ stage() { # name, seconds (0 for no limit), command
 }
 
 stage tests 240 "$python" -m pytest --quiet -m cuda
+stage "sparse timings" 60 "$python" -m scripts.benchmark_sparse
 limit=$((deadline - SECONDS))
 [[ " $* " == *" --whole "* ]] && limit=0
 stage timings "$limit" "$python" -m scripts.benchmark_gpu "$@"

@@ -1,17 +1,21 @@
-"""Find the cheapest forecast plan that holds a PSNR."""
+"""Find the cheapest forecast plan and share of attention that hold a PSNR, or KV budgets by layer."""
 
 import argparse
 import math
 import os
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from inference.core.settings import Settings
 from inference.errors import require
 
 if TYPE_CHECKING:
-    from inference.evaluation.plan_search import Counts, Score, Trial
+    from inference.engine.pipeline import Pipeline
+    from inference.evaluation.plan_search import Counts, Score
 
 SMALL_SIDE = 256
 MAX_PROMPTS = 100
@@ -20,11 +24,11 @@ MAX_PROMPTS = 100
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="such as model=magi_4.5b_distill")
     parser.add_argument("--prompts", type=Path, required=True, help="a file with a few prompts, one a line")
-    parser.add_argument("--psnr", type=float, required=True, help="the mean PSNR to hold, in dB")
+    goal = parser.add_mutually_exclusive_group(required=True)
+    goal.add_argument("--psnr", type=float, help="the mean PSNR to hold, in dB")
+    goal.add_argument("--layers", action="store_true", help="measure kv.allocation for the kv= that is given")
     parser.add_argument("--worst", action="store_true", help="hold it for the worst prompt, not for the mean")
-    parser.add_argument(
-        "-o", "--output", type=Path, default=Path("reuse/calibrated.yaml"), help="default: reuse/calibrated.yaml"
-    )
+    parser.add_argument("-o", "--output", type=Path, help="default: reuse/calibrated.yaml, or kv/calibrated.yaml")
 
 
 def _small_size(settings: Settings) -> list[str]:
@@ -36,77 +40,129 @@ def _small_size(settings: Settings) -> list[str]:
     return [f"height={height}", f"width={width}", f"num_frames={frames}"]
 
 
-def _check_output(path: Path) -> None:
+def _check_output(path: Path, group: str) -> None:
     require(
-        path.suffix == ".yaml" and path.resolve().parent.name == "reuse",
-        f"-o {path} must be a .yaml file in a folder named reuse, such as reuse/calibrated.yaml.",
+        path.suffix == ".yaml" and path.resolve().parent.name == group,
+        f"-o {path} must be a .yaml file in a folder named {group}, such as {group}/calibrated.yaml.",
     )
     require(not path.exists(), f"{path} exists. Choose another name with -o, or delete it.")
     nearest = next(folder for folder in path.resolve().parents if folder.exists())
     require(nearest.is_dir() and os.access(nearest, os.W_OK), f"Cannot write {path}. Choose another folder.")
 
 
-def _forecast(plan: Sequence[int]) -> tuple[str, str]:
-    return "reuse=forecast", f"reuse.plan={list(plan)}"
+def _forecast(plan: Sequence[int], keep: float = 1) -> list[str]:
+    sparse = ["attention=sparse", f"attention.keep={keep}"] if keep < 1 else []
+    return ["reuse=forecast", f"reuse.plan={list(plan)}", *sparse]
+
+
+def _name(plan: Sequence[int], keep: float = 1) -> str:
+    return f"{list(plan)}" + (f", keep {keep}" if keep < 1 else "")
 
 
 def _row(name: str, score: "Score") -> str:
     return f"{name:<34} {score.chunk_runs:>6g} runs, mean {score.mean_psnr:5.1f} dB, worst {score.worst_psnr:5.1f} dB"
 
 
-def _on_other_seeds(trial: "Trial", plan: "Counts") -> list[str]:
-    """The plan beside the exact run, and beside the fewest plain steps that take no fewer runs a chunk."""
-    settings = trial.pipe.settings
-    steps = settings.model.accepted_steps(sum(plan))
-    return [
-        f"{f'exact, {settings.num_inference_steps} steps':<34} {trial.exact_runs:>6g} runs",
-        _row(f"forecast {list(plan)}", trial.score(trial.pipe.variant(*_forecast(plan)))),
-        _row(f"{steps} plain steps", trial.score(trial.pipe.variant(f"num_inference_steps={steps}"))),
-    ]
+def _write(path: Path, comments: Sequence[str], config: dict[str, Any], note: str = "") -> None:
+    import yaml
+
+    from inference.config.compose import quoted
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    body = yaml.safe_dump(config, sort_keys=False, default_flow_style=None)
+    path.write_text("".join(f"# {line}\n" for line in comments) + body, encoding="utf-8")
+    folder, group = path.resolve().parent.parent, path.resolve().parent.name
+    where = "" if folder == Path.cwd() else f'"hydra.searchpath=[{quoted(folder)}]" '
+    print(f"\nWrote {path}{note}. Use it with: {where}{group}={path.stem}")
+
+
+def _search(args: argparse.Namespace, pipe: "Pipeline", prompts: Sequence[str], described: str) -> None:
+    from inference.config.compose import compose, instantiate
+    from inference.evaluation.plan_search import Trial, cheapest_plan, cheapest_sparse
+    from inference.planning.job import Job
+    from inference.planning.work import count_work
+
+    settings = pipe.settings
+    trial, stages = Trial(pipe, prompts, settings.seed), settings.geometry.chunks_in_flight
+    stage_steps = settings.num_inference_steps // stages
+
+    def measure(plan: "Counts", keep: float = 1) -> tuple[float, float]:
+        score = trial.score(pipe.variant(*_forecast(plan, keep)))
+        print(_row(_name(plan, keep), score), flush=True)
+        return score.chunk_runs, score.worst_psnr if args.worst else score.mean_psnr
+
+    @cache
+    def flops(plan: "Counts", keep: float) -> float:
+        """At the size that will be used, where attention has a larger share."""
+        full = compose([*args.overrides, *_forecast(plan, keep)])
+        return count_work(Job(full, instantiate(full.reuse), pipe.kv, full.chunks_from(0))).flops
+
+    plan = cheapest_plan(measure, args.psnr, stages, stage_steps)
+    sparse = plan, 1.0
+    if getattr(pipe.denoiser, "attends_through_cache", True):
+        sparse = cheapest_sparse(plan, stage_steps, flops, lambda *both: measure(*both)[1] >= args.psnr)
+
+    trial, steps = Trial(pipe, prompts, settings.seed + len(prompts)), settings.model.accepted_steps(sum(plan))
+    rows = {f"forecast {_name(*both)}": _forecast(*both) for both in ((plan, 1.0), sparse)}
+    rows[f"{steps} plain steps"] = [f"num_inference_steps={steps}"]
+    report = ["On seeds that the search did not use:"]
+    report.append(f"{f'exact, {settings.num_inference_steps} steps':<34} {trial.exact_runs:>6g} runs")
+    report += [_row(name, trial.score(pipe.variant(*overrides))) for name, overrides in rows.items()]
+    print("", *report, sep="\n")
+
+    comments = [f"Calibrated for {args.psnr:g} dB on {described}.", *report]
+    _write(args.output, comments, compose(_forecast(plan)).reuse)
+    if sparse[1] == 1:
+        return
+    preset = args.output.resolve().parent.parent / "preset" / args.output.name
+    saving = f"{1 - flops(*sparse) / flops(plan, 1.0):.0%} fewer FLOPs with sparse attention"
+    if preset.exists():
+        print(f"\n{preset} is left as it is. For {saving}, give: {shlex.join(_forecast(*sparse))}")
+        return
+    groups = [{"override /reuse": "forecast"}, {"override /attention": "sparse"}]
+    config = {"defaults": groups, "reuse": {"plan": list(sparse[0])}, "attention": {"keep": sparse[1]}}
+    _write(preset, ["@package _global_", *comments], config, f", which takes {saving}")
+
+
+def _allocate(args: argparse.Namespace, pipe: "Pipeline", prompts: Sequence[str], described: str) -> None:
+    from inference.evaluation.plan_search import Trial, layer_shares
+
+    seed, full = pipe.settings.seed, pipe.variant("kv=full")
+    shares = layer_shares(full, prompts, seed)
+    trial, report = Trial(full, prompts, seed + len(prompts)), ["Against kv=full, on other seeds:"]
+    for name, allocation in (("even", "even"), ("measured", shares)):
+        report.append(_row(name, trial.score(pipe.variant(kv=replace(pipe.kv, allocation=allocation)))))
+    print(f"\nkv.allocation={shares}", *report, sep="\n")
+    _write(args.output, [f"Measured on {described}.", *report], pipe.settings.kv | {"allocation": shares})
 
 
 def run(args: argparse.Namespace) -> None:
-    from inference.config.compose import compose, quoted
+    from inference.config.compose import compose, target_of
     from inference.media.prompts import read_prompts
 
-    require(0 < args.psnr < 100, f"--psnr {args.psnr:g} must be between 0 and 100. 35 is hard to tell from exact.")
+    if not args.layers:
+        require(0 < args.psnr < 100, f"--psnr {args.psnr:g} must be between 0 and 100. 35 is hard to tell from exact.")
     prompts = read_prompts(args.prompts)
     require(len(prompts) <= MAX_PROMPTS, f"{args.prompts} has {len(prompts)} prompts. Give at most {MAX_PROMPTS}.")
-    _check_output(args.output)
+    group = "kv" if args.layers else "reuse"
+    args.output = args.output or Path(group, "calibrated.yaml")
+    _check_output(args.output, group)
     overrides = [*_small_size(compose(args.overrides)), *args.overrides, "progress=false"]
     settings = compose(overrides)
-    require(
-        settings.reuse["_target_"].endswith(".NoReuse"),
-        "calibrate chooses the reuse policy. Leave out reuse= and preset=.",
-    )
     require(settings.seed >= 0, "calibrate compares runs of the same seeds. Give a seed of 0 or more.")
-    from inference.engine.arguments import make_request
     from inference.engine.pipeline import Pipeline
-    from inference.evaluation.plan_search import Trial, cheapest_plan
 
+    pipe = Pipeline(settings, overrides=overrides)
+    if args.layers:
+        require(pipe.kv.budget is not None, "--layers spreads a budget. Give a kv= that has one, such as kv=novelty.")
+    else:
+        skips = pipe.reuse.skips_steps or pipe.reuse.skippable_layers(settings.geometry.layers)
+        require(not skips, "calibrate chooses the reuse policy. Leave out reuse= and preset=.")
+        require(not hasattr(target_of(settings.attention), "pairs"), "calibrate chooses attention.keep. Leave it out.")
+        pipe.variant(*_forecast([1] * settings.geometry.chunks_in_flight)).check(prompts[0])
     for prompt in prompts:
-        make_request(settings, prompt)
+        pipe.check(prompt)
     size = f"{settings.width}x{settings.height}, {settings.num_frames} frames, {settings.num_inference_steps} steps"
     described = f"{settings.model.name} at {size}, {len(prompts)} prompts"
     print(f"Making references: {described}", flush=True)
-    pipe = Pipeline(settings, overrides=overrides)
-    trial = Trial(pipe, prompts, settings.seed)
-
-    def measure(plan: "Counts") -> tuple[float, float]:
-        score = trial.score(pipe.variant(*_forecast(plan)))
-        print(_row(str(list(plan)), score), flush=True)
-        return score.chunk_runs, score.worst_psnr if args.worst else score.mean_psnr
-
-    stages = settings.geometry.chunks_in_flight
-    plan = cheapest_plan(measure, args.psnr, stages, settings.num_inference_steps // stages)
-    report = ["On seeds that the search did not use:"]
-    report += _on_other_seeds(Trial(pipe, prompts, settings.seed + len(prompts)), plan)
-    print("", *report, sep="\n")
-
-    comments = "".join(f"# {line}\n" for line in [f"Calibrated for {args.psnr:g} dB on {described}.", *report])
-    config = compose(_forecast(plan)).reuse
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    args.output.write_text(comments + "".join(f"{key}: {value}\n" for key, value in config.items()), encoding="utf-8")
-    folder = args.output.resolve().parent.parent
-    where = "" if folder == Path.cwd() else f'"hydra.searchpath=[{quoted(folder)}]" '
-    print(f"\nWrote {args.output}. Use it with: {where}reuse={args.output.stem}")
+    (_allocate if args.layers else _search)(args, pipe, prompts, described)

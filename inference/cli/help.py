@@ -18,7 +18,7 @@ EXAMPLES = {
     "sweep": ("--prompts prompts.txt -o runs/reuse preset=fast,balanced", "--recall 8 kv=window,novelty"),
     "report": ("runs/reuse", "runs/reuse --metric ssim --cost seconds --setting 'preset=*'"),
     "compare": ("exact.mp4 fast.mp4", "exact.mp4 fast.mp4 --json"),
-    "calibrate": ("--prompts prompts.txt --psnr 40",),
+    "calibrate": ("--prompts prompts.txt --psnr 40", "--prompts prompts.txt --layers kv=novelty"),
     "quantize": ("-o nano_int4 quant=int4",),
     "export": ("-o nano_onnx",),
     "magi": ('--config_file 4.5B_distill_config.json --prompt "a fox in snow" --output_path fox.mp4',),

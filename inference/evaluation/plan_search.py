@@ -1,4 +1,4 @@
-"""Search the nested forecast plans for a cheap one that stays close to the run without reuse."""
+"""Search the nested forecast plans, and the share of attention, for what is cheap and stays close to the exact run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,17 @@ from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from inference.engine.pipeline import Pipeline
+from inference.evaluation.attention_map import record_attention
 from inference.evaluation.metrics import psnr
 
 Counts = tuple[int, ...]
 """Runs in each stage. They never fall, so no K/V are kept for chunks in flight."""
+
+KEEPS = (0.5, 0.25, 0.125, 0.0625)
+"""The values of `attention.keep` that are tried."""
 
 
 class Score(NamedTuple):
@@ -87,3 +93,27 @@ def cheapest_plan(
             measured(cheaper)
         if holding()[0] == plan:
             return plan
+
+
+def cheapest_sparse(
+    plan: Counts, stage_steps: int, cost: Callable[[Counts, float], float], holds: Callable[[Counts, float], bool]
+) -> tuple[Counts, float]:
+    """A plan and an `attention.keep`, starting from a plan that holds the target with all the attention.
+
+    A few more runs can pay for much less attention, so the next dearer plans are tried too, where they would cost less.
+    """
+    best = plan, 1.0
+    for candidate in (plan, *_dearer(plan, stage_steps)):
+        for keep in KEEPS:
+            if cost(candidate, keep) < cost(*best):
+                if not holds(candidate, keep):
+                    break
+                best = candidate, keep
+    return best
+
+
+def layer_shares(pipe: Pipeline, prompts: Sequence[str], first_seed: int) -> list[float]:
+    """For `kv.allocation`: the share of each layer's attention that goes to other chunks."""
+    maps = (record_attention(pipe, prompt, seed=seed).by_age for seed, prompt in enumerate(prompts, first_seed))
+    own = np.nanmean([by_age[..., 0] for by_age in maps], axis=(0, 2, 3))
+    return [round(1 - float(share), 3) for share in own]
