@@ -28,7 +28,7 @@ fit: crop # or stretch: how an image or video of another aspect ratio is fitted
 prefix_frames: 32 # how much of a video's end is continued
 whole_noise: false # draw all the noise in one call on the device, as upstream does
 device: auto
-compile: false
+compile: auto # on a GPU, if the job is long enough to repay it; or true, or false
 offload: false # stream the DiT's layers from host memory
 check_memory: true # refuse what `magiflow plan` says cannot fit this machine
 progress: true

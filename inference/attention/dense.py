@@ -121,6 +121,14 @@ def widened_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
     return out
 
 
+def batched_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """For [batch, heads, tokens, size] each, in a dtype that the device's fused kernel is quick in."""
+    if queries.dtype != torch.bfloat16 or multiplies_bf16(queries.device):
+        return F.scaled_dot_product_attention(queries, keys, values)
+    dtype = torch.float32 if queries.is_cpu else torch.float16
+    return F.scaled_dot_product_attention(queries.to(dtype), keys.to(dtype), values.to(dtype)).to(queries.dtype)
+
+
 def auto_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
     """`sdpa_attention`, except for large bf16 runs on a CPU."""
     if not (queries.is_cpu and queries.dtype == torch.bfloat16 and queries.shape[1] >= BLOCKED_FROM_TOKENS):

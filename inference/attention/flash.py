@@ -4,9 +4,11 @@ import importlib
 from collections.abc import Sequence
 from types import MappingProxyType
 
+import torch
 from torch import Tensor
 
 from inference.attention.dense import join
+from inference.core.products import AMPERE
 from inference.core.run import KV
 from inference.errors import InputError, require, require_choice
 
@@ -21,8 +23,10 @@ VERSIONS = MappingProxyType(
 
 
 class FlashAttention:
+    """Exact attention by FlashAttention (Dao et al.) of the given major version."""
+
     takes_bias = False
-    needs_gpu_bf16 = True
+    least_generation = AMPERE
 
     def __init__(self, version: int = 2) -> None:
         require_choice("attention.version", version, tuple(VERSIONS))
@@ -40,5 +44,6 @@ class FlashAttention:
         require(bias is None, "attention=flash takes no bias on the logits. Use attention=auto.")
         q, k, v = (part.transpose(0, 1)[None] for part in (queries, keys, values))
         # By keyword, because the versions order their arguments differently. Some also return the log-sum-exp.
-        result = self._function(q=q, k=k, v=v, softmax_scale=q.shape[-1] ** -0.5, causal=False)
+        with torch.cuda.device_of(q):
+            result = self._function(q=q, k=k, v=v, softmax_scale=q.shape[-1] ** -0.5, causal=False)
         return (result[0] if isinstance(result, tuple) else result)[0].transpose(0, 1)

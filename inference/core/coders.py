@@ -48,6 +48,8 @@ class CodecFootprint(NamedTuple):
     """Of decoding one chunk."""
     attention_flops: int = 0
     """The part of `flops` that is attention."""
+    spared_by_fusing: int = 0
+    """The traffic of a chunk that compiling spares, for a VAE whose `fusable()` yields its decoder's modules."""
 
 
 def decoding_stream(codec: VideoCodec) -> Callable[[Tensor], Tensor]:

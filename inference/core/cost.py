@@ -40,6 +40,11 @@ class Cost:
         g = self.geometry
         return g.width * (g.heads * g.head_size + 2 * g.mlp_width)
 
+    @property
+    def mlp_outputs(self) -> int:
+        """Of the MLP's first linear."""
+        return self.geometry.mlp_width
+
     def caption_rows(self, kind: str, prompt_rows: int) -> int:
         """What a run of this kind attends to, for a prompt of so many rows."""
         return prompt_rows

@@ -1,6 +1,7 @@
 """Matrix products that stay quick on hardware without bf16 units, where PyTorch's own are many times slower."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +70,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dtype != torch.bfloat16 or multiplies_bf16(x.device):
         return F.linear(x, weight, bias)
     return through_fp32(x, weight, bias, x.dtype) if x.is_cpu else through_fp16(x, weight, bias)
+
+
+def results_of(fused: nn.Module, x: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """Of each of some fused linears. A module that computes them `apart` is spared joining them."""
+    apart = getattr(fused, "apart", None)
+    return fused(x).split(widths, dim=-1) if apart is None else apart(x)
 
 
 class Linear(nn.Linear):

@@ -119,7 +119,7 @@ class Settings:
     prefix_frames: int
     whole_noise: bool
     device: str
-    compile: bool
+    compile: bool | str
     offload: bool
     check_memory: bool
     progress: bool
@@ -175,4 +175,5 @@ class Settings:
         require(1 <= self.fps <= 1000, f"fps={self.fps} must be from 1 to 1000.")
         require(self.save_every_seconds >= 0, f"save_every_seconds={self.save_every_seconds} must be 0 or more.")
         require_whole("prefix_frames", self.prefix_frames, 4, MAX_FRAMES)
+        require(self.compile in (True, False, "auto"), f"compile={self.compile} is not known. Use auto, true or false.")
         require_choice("fit", self.fit, ("crop", "stretch"))

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from inference.checkpoint.reader import DitReader, Packer
+from inference.config.compose import instantiate
 from inference.core.dit import LayeredDiT
 from inference.core.layout import LinearSpec
 from inference.core.settings import Settings
+from inference.engine.compiling import Fusion, fuse_dit, keep_kernels
 from inference.engine.observing import calibrate
-from inference.engine.preparing import prepare, weights_device
+from inference.engine.offloading import stream_layers
 from inference.errors import require
 from inference.quant.formats import format_for
 from inference.quant.scheme import Scheme
@@ -31,6 +33,22 @@ def _packer(reader: DitReader, scheme: Scheme, settings: Settings, device: torch
         return scheme.quantise(fused, reader.weight(fused, device), statistics[fused[0].module].to(device))
 
     return pack
+
+
+def weights_device(settings: Settings, device: torch.device) -> torch.device:
+    """Where the DiT's weights are loaded."""
+    return torch.device("cpu") if settings.offload else device
+
+
+def prepare(dit: LayeredDiT, settings: Settings, device: torch.device) -> LayeredDiT:
+    """Apply `attention`, `offload` and `compile=true`. Each call settles `compile=auto` for itself."""
+    dit.attention = instantiate(settings.attention)
+    if settings.compile is True:
+        keep_kernels(settings.cache_dir)
+        fuse_dit(dit, Fusion(strict=True))
+    if settings.offload:
+        stream_layers(dit, device)
+    return dit
 
 
 def torch_denoiser(settings: Settings, device: torch.device) -> LayeredDiT:

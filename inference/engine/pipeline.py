@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inference.attention.choosing import check_attention
 from inference.config.compose import compose, instantiate
 from inference.core.coders import TextEncoder, VideoCodec, require_finite
 from inference.core.family import Inputs
@@ -20,11 +21,11 @@ from inference.core.run import Denoiser
 from inference.core.settings import RANDOM_SEED, Settings
 from inference.engine.arguments import for_each_prompt, is_many, make_request, mark_unshown
 from inference.engine.callback import StepEnd
+from inference.engine.compiling import compile_for
 from inference.engine.files import Files
 from inference.engine.generation import Generation
 from inference.engine.loop import Sampler
 from inference.engine.output import OUTPUT_TYPES, Output, as_type
-from inference.engine.preparing import check_attention
 from inference.engine.request import Prompt, Request
 from inference.engine.resume import ResumeFolder, saved_seed
 from inference.engine.stage_cache import Encoded, StageCache
@@ -62,7 +63,7 @@ class Pipeline:
         check_reuse(settings, self.reuse)
         self.parallel: OneProcess = instantiate(settings.parallel)
         self.device = self.parallel.start(settings)
-        check_attention(settings, self.kv, self.device)
+        check_attention(instantiate(settings.attention), self.kv, settings.model.dtype, self.device)
         self.text_encoder = self.parallel.share_text_encoder(text_encoder or self.stages.text_encoder(settings))
         self.vae = self.parallel.share_vae(vae or self.stages.vae(settings))
         self._denoiser = denoiser
@@ -169,6 +170,7 @@ class Pipeline:
         with naming_remedies(job):
             inputs = self._inputs(request)  # first, so that the text encoder is freed before the DiT loads
             sampler = Sampler(job, self.parallel.share_denoiser(self.denoiser), inputs)
+        compile_for(job, self.device, None if "denoiser" in self.objects else self.denoiser, self.vae)
         shown = request.settings.progress and self.parallel.rank == 0
         step_end = None if request.callback is None else StepEnd(self, request.callback)
         return Generation(request, job, sampler, self.vae, self.objects, weights, shown, folder, step_end)

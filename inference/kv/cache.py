@@ -13,6 +13,7 @@ from inference.core.settings import Settings
 from inference.core.site import Site
 from inference.kv.compressor import KVCompressor
 from inference.kv.history import Arrival, Spans
+from inference.kv.joined import JoinBuffer
 
 
 def _owned(kv: KV) -> KV:
@@ -35,6 +36,7 @@ class KVCache:
         self.tally = Tally()
         self.watcher: Callable[[Tensor, Sequence[KV], Site], None] | None = None
         """Is shown the queries and the blocks of each self-attention."""
+        self._joined = JoinBuffer()
         self.history_bytes_peak = 0
         self.held_bytes_peak = 0
 
@@ -72,6 +74,10 @@ class KVCache:
         caption_pairs = whole * tokens * len(run.caption.rows)
         self.tally.flops += self.cost.linear_flops(tokens, whole) + self.cost.attention_flops(caption_pairs)
 
+    def _for_kernel(self, blocks: Sequence[KV]) -> Sequence[KV]:
+        """A CPU's kernels can read the blocks where they lie."""
+        return blocks if blocks[-1].keys.is_cpu else self._joined.join(blocks)
+
     def attend(self, layer: int, run: Run, heads: Heads, attention: Attention | None) -> Tensor | None:
         self._count(layer, run, heads.queries.shape[1])
         own = KV(heads.keys, heads.values)
@@ -90,7 +96,7 @@ class KVCache:
                 result = attention.self_attention(heads.queries, blocks, self.site(layer, run))
             else:
                 self.tally.attended_pairs += heads.queries.shape[1] * sum(block.keys.shape[1] for block in blocks)
-                result = attention(heads.queries, blocks)
+                result = attention(heads.queries, self._for_kernel(blocks))
             if run.route.history:
                 result = self.history[layer].complete(result, heads)
         self.write(layer, run, own, heads.queries)
@@ -119,6 +125,7 @@ class KVCache:
 
     def end_layer(self, layer: int) -> None:
         self._this_step[layer].clear()
+        self._joined.clear()
         self.history[layer].close()
 
     def release(self, stand_in: RunKey) -> None:

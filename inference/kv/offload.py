@@ -1,14 +1,16 @@
-"""Copies between the device and host memory, for `kv.offload`."""
+"""Copies between the device and host memory that the host does not wait for."""
+
+import sys
 
 import torch
 from torch import Tensor
 
 
 def to_host(tensor: Tensor, device: torch.device) -> Tensor:
-    """Pinned if it is to go to a GPU, so that the copy back can overlap with computation."""
+    """From a GPU the copy is only queued: read it through a `Fetch`, or after waiting for the device."""
     if device.type != "cuda":
         return tensor.cpu()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
 
 
 class Fetch:
@@ -19,16 +21,25 @@ class Fetch:
         if stream is None:
             self._tensors = [tensor.to(device) for tensor in tensors]
             return
-        # The host runs ahead of the GPU. Waiting keeps it from starting every layer's copy at once.
+        # The memory is the computing stream's, which can use it again as soon as it is dropped, however far the host
+        # has run ahead. So the copies must wait for what that stream has queued, and it for them.
+        self._tensors = [torch.empty_like(tensor, device=device) for tensor in tensors]
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(stream):
-            self._tensors = [tensor.to(device, non_blocking=True) for tensor in tensors]
+            for there, here in zip(self._tensors, tensors, strict=True):
+                there.copy_(here, non_blocking=True)
             self._arrived = stream.record_event()
 
     def result(self) -> list[Tensor]:
-        if self._arrived is not None:
-            computing = torch.cuda.current_stream(self._device)
-            computing.wait_event(self._arrived)
-            for tensor in self._tensors:
-                tensor.record_stream(computing)
+        self._join()
         return self._tensors
+
+    def _join(self) -> None:
+        if self._arrived is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._arrived)
+            self._arrived = None
+
+    def __del__(self) -> None:
+        """One that was never used may still be writing."""
+        if not sys.is_finalizing():
+            self._join()

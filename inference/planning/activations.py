@@ -6,6 +6,8 @@ from functools import partial
 from inference.attention.dense import BLOCKED_FROM_TOKENS
 from inference.config.compose import target_of
 from inference.core.cost import FP32
+from inference.core.products import AMPERE
+from inference.planning.fusing import fuses_dit
 from inference.planning.job import Job
 from inference.planning.work import Work
 from inference.quant.blocks import CPU_PRODUCT_VALUES, GPU_VALUES
@@ -37,29 +39,58 @@ def _quantised_scratch(job: Job, slab: int) -> int:
     return min(limit, slab * g.mlp_width) * 2 * FP32
 
 
+def _halves(job: Job) -> bool:
+    """Whether the card has no bf16, so that products and attention go through copies in fp16."""
+    old = job.on_gpu and job.capability is not None and job.capability[0] < AMPERE
+    return old and job.settings.geometry.dtype == "bfloat16"
+
+
+def _linear_scratch(job: Job, slab: int) -> int:
+    g = job.settings.geometry
+    in_fp16 = (slab * (g.width + g.mlp_width) + g.width * g.mlp_width) * g.itemsize
+    return max(_quantised_scratch(job, slab), _halves(job) * in_fp16)
+
+
+def _fused_scratch(job: Job, tokens: int) -> int:
+    """Compiled code takes a run whole, and unpacks a weight whole. Its peak is in the MLP."""
+    g, scheme, wide = job.settings.geometry, format_for(job.settings), job.settings.family.cost.mlp_outputs
+    name = scheme.name if scheme else None
+    result, activated = (FP32, 1) if name == "int8" else (g.itemsize, g.itemsize)
+    unpacked = (name in ("int4", "fp8")) * g.width * wide * g.itemsize
+    return tokens * (wide * result + g.mlp_width * activated + 3 * g.width * g.itemsize) + unpacked
+
+
+def _joined_bytes(job: Job, work: Work) -> float:
+    """A GPU's join buffer, which stays for the whole of a layer."""
+    uses_it = job.on_gpu and work.seen_chunks > 1 and not job.kv.adds_bias and job.counting_attention is None
+    return uses_it * work.seen_chunks * layer_kv_bytes(job)
+
+
 def _attention_scratch(job: Job, work: Work) -> float:
     g = job.settings.geometry
     seen, bf16, group = work.seen_chunks * layer_kv_bytes(job), g.dtype == "bfloat16", g.heads // g.kv_heads
-    in_place = getattr(target_of(job.settings.attention), "reads_in_place", False)
-    joins = job.on_gpu or not (in_place and bf16 and g.chunk_tokens >= BLOCKED_FROM_TOKENS)
-    ungroups = job.on_gpu and group > 1 and (job.kv.adds_bias or not bf16)
-    copies = joins * (work.seen_chunks > 1) + ungroups * group
+    if job.on_gpu:
+        copies = (work.seen_chunks > 1 and not _joined_bytes(job, work)) * seen
+        copies += _halves(job) * (seen + group * layer_kv_bytes(job))  # in fp16, with the queries and their result
+    elif getattr(target_of(job.settings.attention), "reads_in_place", False) and bf16:
+        copies = seen * (2 / g.kv_heads if g.chunk_tokens >= BLOCKED_FROM_TOKENS else 1)  # one KV head in fp32
+    else:
+        copies = (work.seen_chunks > 1) * seen
     sparse = job.counting_attention
     own = sparse.scratch_bytes(g, seen, job.on_gpu) if hasattr(sparse, "scratch_bytes") else 0
     exchanged = 3 * layer_kv_bytes(job) * (1 + group / 2) if job.ranks > 1 else 0
     opens = (job.kv.bits or job.kv.mixes_heads) and work.history_chunks
     unpacked = seen + PACKING_COPIES * layer_kv_bytes(job) if opens else 0
-    return max(seen * copies, own) + exchanged + unpacked
+    return max(copies, own) + exchanged + unpacked
 
 
 def step_bytes(job: Job, work: Work) -> int:
     """The tokens of all a step's runs, one layer's K/V of them, and one batch's temporaries."""
     g = job.settings.geometry
     streams = (work.step_runs + 3 * work.residual_runs) * math.ceil(g.chunk_tokens / job.ranks) * g.width * g.itemsize
-    scratch = job.settings.family.cost.layer_bytes(
-        math.ceil(work.run_frames * g.frame_tokens / job.ranks),
-        math.ceil(work.step_runs),
-        _attention_scratch(job, work),
-        partial(_quantised_scratch, job),
-    )
-    return int(streams + work.shared_runs * layer_kv_bytes(job) + scratch)
+    cost, tokens = job.settings.family.cost, math.ceil(work.run_frames * g.frame_tokens / job.ranks)
+    linear = partial(_linear_scratch, job)
+    scratch = cost.layer_bytes(tokens, math.ceil(work.step_runs), _attention_scratch(job, work), linear)
+    if fuses_dit(job, work):  # the larger of the two, since compiling can fail
+        scratch = max(scratch, _fused_scratch(job, tokens))
+    return int(streams + work.shared_runs * layer_kv_bytes(job) + _joined_bytes(job, work) + scratch)

@@ -61,34 +61,59 @@ class Fp8Linear(nn.Module):
         self.register_buffer("divisor", tensors.get("smooth_scale", tensors["input_scale"]).flatten())
 
     def _scaled(self, x: Tensor) -> Tensor:
-        return (x.float() / self.divisor).clamp_(-FP8_MAX, FP8_MAX).bfloat16()
+        """The quotient is taken in fp32 and rounded to bf16, as in the release; eagerly, in one pass."""
+        if torch.compiler.is_compiling():
+            return (x / self.divisor).clamp(-FP8_MAX, FP8_MAX).bfloat16()
+        return torch.div(x, self.divisor, out=torch.empty_like(x, dtype=torch.bfloat16)).clamp_(-FP8_MAX, FP8_MAX)
 
-    def native_product(self, x: Tensor) -> Tensor:
-        rounded = by_rows(self._scaled, x, FP8)
-        return torch._scaled_mm(
-            rounded, self.weight.view(FP8).T, scale_a=self.input_scale, scale_b=self.weight_scale, out_dtype=x.dtype
-        )
+    def is_native(self, device: torch.device) -> bool:
+        return multiplies_fp8(device) and all(side % 16 == 0 for side in self.weight.shape)
 
-    def upcast_product(self, x: Tensor) -> Tensor:
-        rounded = by_rows(lambda rows: round_to_fp8(self._scaled(rows)), x, x.dtype)
+    def rounded(self, x: Tensor, native: bool) -> Tensor:
+        """A matrix in e4m3fn for a `native` product, or else the same values in its own dtype."""
+        if native:
+            return by_rows(self._scaled, x, FP8)
+        return by_rows(lambda rows: round_to_fp8(self._scaled(rows)), x, x.dtype)
+
+    def product(self, rounded: Tensor, dtype: torch.dtype) -> Tensor:
+        if rounded.dtype == FP8:
+            weight = self.weight.view(FP8).T
+            return torch._scaled_mm(
+                rounded, weight, scale_a=self.input_scale, scale_b=self.weight_scale, out_dtype=dtype
+            )
         scale = self.input_scale * self.weight_scale
 
-        def product(rows: slice) -> Tensor:
-            return multiply(rounded, upcast(self.weight[rows]).to(x.dtype)).float().mul_(scale)
+        def upcast_product(rows: slice) -> Tensor:
+            return multiply(rounded, upcast(self.weight[rows]).to(dtype)).mul_(scale)
 
-        return by_outputs(product, x, len(self.weight), x.dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        native = multiplies_fp8(x.device) and all(side % 16 == 0 for side in self.weight.shape)
-        product = self.native_product if native else self.upcast_product
-        return product(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1])
-
-
-class SideBySide(nn.ModuleList):
-    """Linears that cannot share a product, because each scales its input in its own way."""
+        return by_outputs(upcast_product, rounded, len(self.weight), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([linear(x) for linear in self], dim=-1)
+        rounded = self.rounded(x.flatten(0, -2).contiguous(), self.is_native(x.device))
+        return self.product(rounded, x.dtype).unflatten(0, x.shape[:-1])
+
+
+class SideBySide(nn.Module):
+    """Linears that have scales of their own, and so a product each. With equal divisors, x is rounded once."""
+
+    def __init__(self, linears: Sequence[Fp8Linear]) -> None:
+        super().__init__()
+        for index, linear in enumerate(linears):
+            self.add_module(str(index), linear)
+        first = linears[0].divisor
+        self.rounds_once = not first.is_meta and all(torch.equal(first, linear.divisor) for linear in linears[1:])
+
+    def apart(self, x: Tensor) -> list[Tensor]:
+        """Each linear's result."""
+        linears = [linear for linear in self.children() if isinstance(linear, Fp8Linear)]
+        if not self.rounds_once:
+            return [linear(x) for linear in linears]
+        native = all(linear.is_native(x.device) for linear in linears)
+        rounded = linears[0].rounded(x.flatten(0, -2).contiguous(), native)
+        return [linear.product(rounded, x.dtype).unflatten(0, x.shape[:-1]) for linear in linears]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat(self.apart(x), dim=-1)
 
 
 def _quantise(linear: LinearSpec, weight: Tensor, inputs: InputStatistics) -> dict[str, Tensor]:
@@ -128,7 +153,7 @@ class Fp8Format:
         }
 
     def build(self, parts: list[dict[str, Tensor]]) -> nn.Module:
-        return SideBySide(map(Fp8Linear, parts)) if len(parts) > 1 else Fp8Linear(parts[0])
+        return SideBySide([Fp8Linear(part) for part in parts]) if len(parts) > 1 else Fp8Linear(parts[0])
 
     def quantise(self, fused: Sequence[LinearSpec], weight: Tensor, inputs: InputStatistics) -> list[dict[str, Tensor]]:
         weights = weight.split([linear.outputs for linear in fused])

@@ -21,8 +21,8 @@ def round_rows(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
     scales = []
 
     def rounded(rows: Tensor) -> Tensor:
-        values = rows.float() * factor
-        scales.append(values.abs().amax(1, keepdim=True).clamp_min_(TINY) / INT8_MAX)
+        values = rows * factor
+        scales.append(torch.linalg.vector_norm(values, torch.inf, dim=1, keepdim=True).clamp_min_(TINY) / INT8_MAX)
         return values.div_(scales[-1]).round_()
 
     codes = by_rows(rounded, x, torch.int8)
@@ -58,7 +58,7 @@ class Int8Linear(nn.Module):
         codes, token_scale = round_rows(x.flatten(0, -2).contiguous(), self.smooth_scale.reciprocal())
 
         def product(rows: slice) -> Tensor:
-            return integer_product(codes, self.weight[rows]).float().mul_(token_scale).mul_(self.weight_scale[rows])
+            return (integer_product(codes, self.weight[rows]) * token_scale).mul_(self.weight_scale[rows])
 
         return by_outputs(product, codes, len(self.weight), x.dtype).unflatten(0, x.shape[:-1])
 

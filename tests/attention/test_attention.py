@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from inference.attention import dense as attention
+from inference.attention.backends import Auto
+from inference.attention.choosing import kernel_name
 from inference.attention.dense import (
     auto_attention,
     blocked_attention,
@@ -88,6 +90,18 @@ def test_a_t4_gets_what_its_fused_kernel_takes(kernel_calls, relative_error, bia
     assert (k.shape[:2], k.stride(1)) == (q.shape[:2], 0)
     assert got.dtype == torch.bfloat16
     assert relative_error(got, reference(queries, blocks)) < 5e-3
+
+
+@pytest.mark.parametrize(("units", "name"), [(False, "SDPA in fp32"), (True, "bf16 products over blocks")])
+def test_the_kernel_is_named(monkeypatch, units, name):
+    monkeypatch.setattr("inference.attention.choosing.multiplies_bf16", lambda device: units)
+    assert kernel_name(Auto(), torch.device("cpu"), "bfloat16") == name
+    assert kernel_name(Auto(), torch.device("cpu"), "float32") == "SDPA"
+
+
+@pytest.mark.cuda
+def test_a_gpu_has_a_fused_kernel():
+    assert "math" not in kernel_name(Auto(), torch.device("cuda"), "bfloat16")
 
 
 @pytest.mark.cuda

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 from torch._subclasses import FakeTensorMode
 
-from inference.quant.fp8 import FP8, FP8_MAX, Fp8Format, Fp8Linear, multiplies_fp8, round_to_fp8, upcast
+from inference.quant.fp8 import FP8, FP8_MAX, Fp8Format, Fp8Linear, SideBySide, multiplies_fp8, round_to_fp8, upcast
 
 KINDS = ["per_tensor", "per_channel"]
 
@@ -14,11 +14,24 @@ def unit(parity, kind):
     return Fp8Linear(own), tensors["x"], own["output"]
 
 
+def multiplied(linear, x, native):
+    return linear.product(linear.rounded(x, native), x.dtype)
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_fused_linears_round_their_input_once_only_if_their_divisors_agree(parity, factor):
+    (first, x, _), (second, _, _) = unit(parity, "per_tensor"), unit(parity, "per_tensor")
+    second.weight_scale, second.divisor = 2 * second.weight_scale, factor * second.divisor
+    both = SideBySide([first, second])
+    assert both.rounds_once == (factor == 1)
+    assert torch.equal(both(x), torch.cat([first(x), second(x)], dim=1))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("product", ["forward", "native_product"])
-def test_parity(parity, relative_error, kind, product):
+@pytest.mark.parametrize("native", [False, True])
+def test_parity(parity, relative_error, kind, native):
     linear, x, expected = unit(parity, kind)
-    got = getattr(linear, product)(x)
+    got = multiplied(linear, x, native)
     assert got.dtype == torch.bfloat16
     assert relative_error(got, expected) < 5e-3
 
@@ -28,9 +41,9 @@ def test_parity(parity, relative_error, kind, product):
 def test_parity_on_the_card(parity, relative_error, kind):
     linear, x, expected = unit(parity, kind)
     linear, x = linear.cuda(), x.cuda()
-    assert relative_error(linear.upcast_product(x), expected) < 5e-3
+    assert relative_error(multiplied(linear, x, False), expected) < 5e-3
     if multiplies_fp8(x.device):
-        assert torch.equal(linear(x), linear.native_product(x))
+        assert torch.equal(linear(x), multiplied(linear, x, True))
     assert relative_error(linear(x), expected) < 5e-3
 
 
@@ -46,7 +59,7 @@ def test_scaled_mm_is_called_within_cudas_constraints(parity):
             return function(*args, **kwargs or {})
 
     with Calls():
-        linear.native_product(x)
+        multiplied(linear, x, True)
     ((args, kwargs),) = calls
 
     def faked(value):

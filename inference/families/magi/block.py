@@ -1,16 +1,17 @@
 """One layer of the DiT. `Project` and `Update` are its per-token arithmetic, and can be compiled."""
 
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from inference.core.dit import Batch
-from inference.core.products import Linear
+from inference.core.products import Linear, equal_parts, results_of
 from inference.core.run import KV, Attention, Cache, Caption, Heads
-from inference.families.magi.rotary import rotate
+from inference.families.magi.rotary import rotate_normalised
 from inference.families.magi.shape import DitShape
 
 INTERLEAVED_BLOCKS = 8
@@ -19,15 +20,18 @@ SLAB_VALUES = 40_000_000
 
 
 def slabs(tokens: int, width: int) -> list[slice]:
-    """As few as will do, and as equal as can be."""
-    size = math.ceil(tokens / math.ceil(tokens * width / SLAB_VALUES))
-    return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
+    return equal_parts(tokens, SLAB_VALUES // width)
 
 
-def _by_slabs(compute: Callable[[slice], Sequence[Tensor]], x: Tensor) -> Sequence[Tensor]:
-    """`compute` takes some of x's tokens, and returns tensors with the tokens in their last dimension but one."""
-    parts = [compute(tokens) for tokens in slabs(*x.shape[1:])]
-    return parts[0] if len(parts) == 1 else [torch.cat(alike, dim=-2) for alike in zip(*parts, strict=True)]
+def _by_slabs(compute: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
+    """Inputs are [runs, tokens, ...], and `compute`'s results have the tokens in their last dimension but one.
+
+    Compiled code takes a run whole: it makes few temporaries, and joining the slabs would add to its traffic.
+    """
+    if torch.compiler.is_compiling() or len(parts := slabs(*inputs[0].shape[1:])) == 1:
+        return compute(*inputs)
+    results = [compute(*(tensor[:, tokens] for tensor in inputs)) for tokens in parts]
+    return [torch.cat(alike, dim=-2) for alike in zip(*results, strict=True)]
 
 
 class Norm(nn.LayerNorm):
@@ -37,25 +41,34 @@ class Norm(nn.LayerNorm):
         super().__init__(width, shape.layernorm_epsilon)
         self.less_one = shape.apply_layernorm_1p
 
+    def gain(self) -> Tensor:
+        return self.weight + 1 if self.less_one else self.weight
+
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight + 1 if self.less_one else self.weight
-        return F.layer_norm(x.to(weight.dtype), self.normalized_shape, weight, self.bias, self.eps)
+        return F.layer_norm(x.to(self.weight.dtype), self.normalized_shape, self.gain(), self.bias, self.eps)
+
+    def rotated(self, x: Tensor, rotary: Tensor) -> Tensor:
+        """Normalised and then rotated, in x's dtype."""
+        return rotate_normalised(x, self.gain(), self.bias, self.eps, rotary).to(x.dtype)
 
 
 class Project(nn.Module):
     def __init__(self, shape: DitShape) -> None:
         super().__init__()
-        self.heads = [shape.num_attention_heads] * 2 + [shape.num_query_groups] * 2
+        self.head_size, self.widths = shape.kv_channels, [shape.query_width] * 2 + [shape.kv_width] * 2
         self.norm = nn.LayerNorm(shape.hidden_size, shape.layernorm_epsilon)
-        self.qkv: nn.Module = Linear(shape.hidden_size, sum(self.heads) * shape.kv_channels, bias=False)
+        self.qkv: nn.Module = Linear(shape.hidden_size, sum(self.widths), bias=False)
         self.q_norm, self.qx_norm, self.k_norm = (Norm(shape.kv_channels, shape) for _ in range(3))
 
-    def forward(self, x: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, rotary: Tensor) -> Sequence[Tensor]:
         """[runs, tokens, D] to q, k, v and the caption's queries, [runs, heads, tokens, size], and their input."""
+        return _by_slabs(self._project, x, rotary)
+
+    def _project(self, x: Tensor, rotary: Tensor) -> Sequence[Tensor]:
         hidden = self.norm(x)
-        q, qx, k, v = self.qkv(hidden).unflatten(-1, (sum(self.heads), -1)).split(self.heads, dim=2)
-        q = rotate(self.q_norm(q), rotary).to(v.dtype).transpose(1, 2)
-        k = rotate(self.k_norm(k), rotary).to(v.dtype).transpose(1, 2).contiguous()
+        q, qx, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in results_of(self.qkv, hidden, self.widths))
+        q = self.q_norm.rotated(q, rotary).transpose(1, 2)
+        k = self.k_norm.rotated(k, rotary).transpose(1, 2).contiguous()
         return q, k, v.transpose(1, 2).contiguous(), self.qx_norm(qx).transpose(1, 2), hidden
 
 
@@ -82,7 +95,7 @@ class MagiAttention(nn.Module):
     def forward(self, batch: Batch, going_on: list[bool], cache: Cache, attention: Attention) -> list[Tensor]:
         """Self- and cross-attention results [heads, tokens, size], in turn, of the runs that go on."""
         results = []
-        projected = _by_slabs(lambda tokens: self.project(batch.x[:, tokens], batch.rotary[:, tokens]), batch.x)
+        projected = self.project(batch.x, batch.rotary)
         for run, goes_on, q, k, v, qx, hidden in zip(batch.runs, going_on, *projected, strict=True):
             seen = cache.attend(self.layer, run, Heads(q, k, v, hidden), attention if goes_on else None)
             if seen is not None:
@@ -108,20 +121,26 @@ class Update(nn.Module):
         gate, value = x.chunk(2, dim=-1)
         return F.silu(gate) * value
 
-    def forward(self, x: Tensor, attended: Tensor, condition: Tensor) -> Tensor:
-        """x is [runs, tokens, D], attended what `interleave` gives, and condition [runs, width]."""
-        first, second = self.gates(F.silu(condition.to(x.dtype))).tanh().float()[:, None].chunk(2, dim=-1)
-        x = self.attention_post_norm(self.proj(attended) * first).add_(x).to(x.dtype)
+    def forward(self, x: Tensor, seen: Tensor, cross: Tensor, condition: Tensor) -> Tensor:
+        """x and the results of self- and cross-attention are [runs, tokens, width], and condition [runs, width]."""
+        gates = self.gates(F.silu(condition.to(x.dtype))).tanh().float()[:, None]
+        return _by_slabs(partial(self._update, *gates.chunk(2, dim=-1)), x, seen, cross)[0]
+
+    def _update(self, first: Tensor, second: Tensor, x: Tensor, seen: Tensor, cross: Tensor) -> Sequence[Tensor]:
+        x = self.attention_post_norm(self.proj(interleave(seen, cross)) * first).add_(x).to(x.dtype)
         mlp = self.fc2(self._activate(self.fc1(self.mlp_norm(x))))
-        return self.mlp_post_norm(mlp * second).add_(x).to(x.dtype)
+        return [self.mlp_post_norm(mlp * second).add_(x).to(x.dtype)]
 
 
-def interleave(results: Sequence[Tensor]) -> Tensor:
-    """Each run's self- and cross-attention results to the output projection's input [runs, tokens, width]."""
-    blocks = [result.transpose(0, 1).flatten(1).unflatten(1, (INTERLEAVED_BLOCKS, -1)) for result in results]
-    if len(blocks) == 2:  # one run, as at every real size: a single copy
-        return torch.stack(blocks, dim=2).flatten(1)[None]
-    return torch.stack(blocks).unflatten(0, (-1, 2)).movedim(1, 3).flatten(2)
+def interleave(seen: Tensor, cross: Tensor) -> Tensor:
+    """The order in which the release's output projection takes the two results."""
+    return torch.stack([part.unflatten(-1, (INTERLEAVED_BLOCKS, -1)) for part in (seen, cross)], dim=-2).flatten(-3)
+
+
+def _by_token(results: Sequence[Tensor]) -> Tensor:
+    """[runs, tokens, width]. For one run, as at every real size, that is a view of what the kernels give."""
+    tokens = [rearrange(result, "h n d -> n (h d)") for result in results]
+    return torch.stack(tokens) if len(tokens) > 1 else tokens[0][None]
 
 
 class Block(nn.Module):
@@ -141,11 +160,7 @@ class Block(nn.Module):
                 return
             batch.x = torch.stack([batch.x[index] for index in kept])
             batch.condition = torch.stack([batch.condition[index] for index in kept])
-        attended = interleave(results)
-        results.clear()
-        (batch.x,) = _by_slabs(
-            lambda tokens: [self.update(batch.x[:, tokens], attended[:, tokens], batch.condition)], batch.x
-        )
+        batch.x = self.update(batch.x, _by_token(results[::2]), _by_token(results[1::2]), batch.condition)
 
     def forward(self, batches: Sequence[Batch], cache: Cache, attention: Attention) -> None:
         """Takes all the step's runs, so that offloaded weights are fetched once a step."""

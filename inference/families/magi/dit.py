@@ -97,12 +97,13 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
 
 class MagiDiT(LayeredDiT):
     outer: StemAndHead
+    batch_values = BATCH_VALUES
 
     def __init__(
         self, shape: DitShape, dtype: torch.dtype = torch.float32, attention: Attention = auto_attention
     ) -> None:
         super().__init__()
-        self.shape, self.attention, self.batch_values = shape, attention, BATCH_VALUES
+        self.shape, self.attention = shape, attention
         self.outer = StemAndHead(shape, dtype)
         self.layers = nn.ModuleList(Block(shape, layer) for layer in range(shape.num_layers))
 

@@ -86,6 +86,10 @@ class MagiCost(Cost):
         shape = self.model.shape
         return shape.hidden_size * (2 * shape.query_width + shape.fc1_width + shape.ffn_hidden_size)
 
+    @property
+    def mlp_outputs(self) -> int:
+        return self.model.shape.fc1_width
+
     def caption_rows(self, kind: str, prompt_rows: int) -> int:
         special = len(set(self.model.flags) - {"NEG_PROMPT"})
         rows = prompt_rows + special if is_prompted(kind, not self.model.distill) else NULL_CAPTION_ROWS

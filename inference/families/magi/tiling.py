@@ -2,11 +2,11 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from inference.checkpoint.locate import is_remote
 from inference.core.coders import CodecFootprint, as_bytes
@@ -23,6 +23,8 @@ TILE_LATENTS = 32
 STRIDE_LATENTS = 24
 TOKEN_WIDTHS = 12
 """The ViT's peak for a token, in multiples of its width: q, k and v three times over, and the tokens."""
+SPARED_WIDTHS = 12
+"""What compiling spares a token in a layer, in the same unit."""
 
 Network = Callable[[Tensor], Tensor]
 
@@ -92,7 +94,11 @@ class TiledVAE:
         tokens = [frames * high * wide for high in rows for wide in columns]
         per_layer = shape.depth * shape.embed_dim * settings.geometry.chunk_frames / frames
         attention = int(4 * per_layer * sum(count**2 for count in tokens))
-        return CodecFootprint(half, half, scratch, 0, int(2 * per_layer * block * sum(tokens)) + attention, attention)
+        flops, spared = (
+            int(2 * per_layer * block * sum(tokens)) + attention,
+            per_layer * sum(tokens) * SPARED_WIDTHS * size,
+        )
+        return CodecFootprint(half, half, scratch, 0, flops, attention, int(spared))
 
     @property
     def folder(self) -> Path:
@@ -104,6 +110,10 @@ class TiledVAE:
             with torch.inference_mode(False):
                 self._loaded.append(load_vae(vae_folder(self.path), self.dtype))
         return self._loaded[0]
+
+    def fusable(self) -> Iterator[nn.Module]:
+        """The decoder's layers. The encoder runs once a video."""
+        return iter(self.network.decoder.blocks)
 
     def dealing_tiles(self, deal: Callable[..., list[Tensor]]) -> "TiledVAE":
         """The same weights, with tiles run through `deal(run_tiles, network, tiles)`."""

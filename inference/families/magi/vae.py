@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from inference.attention.dense import auto_attention
+from inference.attention.dense import batched_attention
 from inference.core.products import Linear, linear
-from inference.core.run import KV
 
 EPS = 1e-5
 FINAL_PROJ_CHANNELS = 4
@@ -43,6 +42,11 @@ class VaeShape:
         return self.video_length // self.patch_length, side, side
 
 
+def _standardised(x: Tensor) -> Tensor:
+    std, mean = torch.std_mean(x, dim=-1, correction=0, keepdim=True)
+    return (x - mean) / (std + EPS)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: VaeShape) -> None:
         super().__init__()
@@ -51,12 +55,10 @@ class Attention(nn.Module):
         self.proj = Linear(shape.embed_dim, shape.embed_dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = rearrange(self.qkv(x), "b n (three h d) -> three (b h) n d", three=3, h=self.heads)
+        qkv = list(rearrange(self.qkv(x), "b n (three h d) -> three b h n d", three=3, h=self.heads).unbind())
         if self.normalise:
-            std, mean = torch.std_mean(qkv, dim=-1, correction=0, keepdim=True)
-            qkv = (qkv - mean) / (std + EPS)
-        out = auto_attention(qkv[0], [KV(qkv[1], qkv[2])])
-        return self.proj(rearrange(out, "(b h) n d -> b n (h d)", h=self.heads))
+            qkv = [_standardised(part) for part in qkv]
+        return self.proj(rearrange(batched_attention(*qkv), "b h n d -> b n (h d)"))
 
 
 class Mlp(nn.Module):

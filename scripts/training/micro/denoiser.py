@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor, nn
 
-from inference.families.magi.block import INTERLEAVED_BLOCKS, Block
+from inference.families.magi.block import Block
 from inference.families.magi.dit import MagiDiT
 from inference.families.magi.rotary import rotary_table, rotate
 from scripts.training.denoiser import CHECKPOINT_STEPS, SHAPE, attend, bias_of, conditions
@@ -62,8 +62,7 @@ def _update(block: Block, x: Tensor, seen: Tensor, qx: Tensor, condition: Tensor
     keys, values, _ = block.attention.project_caption(rows)
     cross = attend(rearrange(qx, "b (h g) n d -> b h (g n) d", h=KV_HEADS), keys, values, bias)
     cross = rearrange(cross, "b h (g n) d -> b n (h g d)", n=PIECE)
-    both = rearrange([seen, cross], "two b n (i w) -> b n (i two w)", i=INTERLEAVED_BLOCKS)
-    return block.update(x, both, condition)
+    return block.update(x, seen, cross, condition)
 
 
 def _keys_and_values(block: Block, x: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from inference.families.magi.block import INTERLEAVED_BLOCKS, Block
+from inference.families.magi.block import Block
 from inference.families.magi.dit import MagiDiT
 from inference.families.magi.rotary import rotary_table
 from scripts.training.denoiser import SHAPE, attend, bias_of, conditions
@@ -36,8 +36,7 @@ def _layer(
     keys, values, _ = block.attention.project_caption(rows)
     qx = rearrange(qx, "b (h g) n d -> b h (g n) d", h=SHAPE.num_query_groups)
     cross = rearrange(attend(qx, keys, values, row_bias), "b h (g n) d -> b n (h g d)", n=CHUNK_TOKENS)
-    both = rearrange([torch.cat(seen), cross], "two b n (i w) -> b n (i two w)", i=INTERLEAVED_BLOCKS)
-    return block.update(x, both, condition)
+    return block.update(x, torch.cat(seen), cross, condition)
 
 
 def _loss(dit: MagiDiT, groups: list[list[Example]], layer: Callable[..., Tensor]) -> Tensor:

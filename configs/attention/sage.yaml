@@ -1,0 +1,1 @@
+_target_: inference.attention.sage.SageAttention # lossy

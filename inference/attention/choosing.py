@@ -1,0 +1,45 @@
+"""Whether the chosen attention back end can serve a run, from what it declares."""
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from inference.attention.backends import Auto
+from inference.attention.dense import sdpa_attention
+from inference.core.products import multiplies_bf16
+from inference.errors import require
+
+
+def kernel_name(attention: object, device: torch.device, dtype: str) -> str:
+    """What computes a long run's self-attention, for a bug report. On a GPU, PyTorch is asked which kernel it picks."""
+    if not (isinstance(attention, Auto) or attention is sdpa_attention):
+        return getattr(attention, "__name__", type(attention).__name__)
+    narrow = dtype == "bfloat16"
+    if device.type != "cuda":
+        if isinstance(attention, Auto) and narrow and device.type == "cpu":
+            return "bf16 products over blocks" if multiplies_bf16(device) else "SDPA in fp32"
+        return "SDPA"
+    working = ("bfloat16" if multiplies_bf16(device) else "float16") if narrow else dtype
+    heads = torch.empty(1, 8, 1000, 128, dtype=getattr(torch, working), device=device)
+    return f"SDPA's {SDPBackend(torch._fused_sdp_choice(heads, heads, heads)).name.lower()} in {working}"
+
+
+def check_attention(attention: object, kv: object, dtype: str, device: torch.device) -> None:
+    """Needs no weights."""
+    name, least = type(attention).__name__, getattr(attention, "least_generation", None)
+    require(
+        getattr(attention, "takes_bias", True) or not getattr(kv, "adds_bias", False),
+        f"The kv method {type(kv).__name__} adds a bias to the logits, which {name} cannot take. "
+        "Use attention=auto, or another kv=.",
+    )
+    if least is None:
+        return
+    require(
+        device.type == "cuda" and dtype == "bfloat16",
+        f"{name} needs a GPU and bfloat16, not device={device} and model.dtype={dtype}. Use attention=auto.",
+    )
+    card = torch.cuda.get_device_properties(device)
+    require(
+        card.major >= least,
+        f"{name} needs compute capability {least}.0, and the {card.name} has {card.major}.{card.minor}. "
+        "Use attention=auto.",
+    )
