@@ -77,8 +77,7 @@ class History:
         self.segments.append(Segment(range(chunk, chunk + 1), self._placed(self.packing.pack(kv))))
 
     def rewrite(self, first: int, kv: KV) -> None:
-        """Replace the K/V of those tokens from position `first` on that are still held."""
-        fresh = self.packing.pack(kv)
+        """Replace the K/V of those tokens from position `first` on that are still held, a segment at a time."""
         for segment in self.segments:
             positions = self._positions(segment)
             if isinstance(positions, range):
@@ -86,9 +85,9 @@ class History:
                     continue
                 positions = torch.arange(positions.start, positions.stop, device=self.device)[None]
             index = positions.to(self.device)[..., None].long() - first
+            fresh = self.packing.pack(KV(*(part.take_along_dim(index.clamp_min(0), 1) for part in kv[:2])))
             pairs = zip(fresh, self._on_device(segment), strict=True)
-            parts = [torch.where(index >= 0, new.take_along_dim(index.clamp_min(0), 1), old) for new, old in pairs]
-            self._put(segment, parts)
+            self._put(segment, [torch.where(index >= 0, new, old) for new, old in pairs])
 
     def forget(self, retained: Retained) -> None:
         self.segments = [segment for segment in self.segments if segment.chunks[-1] in retained]

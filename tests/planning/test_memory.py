@@ -1,12 +1,9 @@
 """The estimates, against the tensors that the real code makes on the `meta` device, at the released sizes."""
 
-import weakref
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import T5Config, T5EncoderModel
 
 from inference.config.compose import compose
@@ -20,26 +17,9 @@ from inference.planning.memory import estimate_memory, usable
 from inference.planning.weights import dit_bytes, text_encoder_bytes, vae_footprint
 from inference.planning.work import count_work
 from inference.quant.formats import format_for
+from tests.planning.peak import Peak
 
 GIB = 2**30
-
-
-class Peak(TorchDispatchMode):
-    """The most bytes alive at once in storages made inside the block."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = {}, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        given = {id(leaf.untyped_storage()) for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)}
-        result = function(*args, **(kwargs or {}))
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
-            if id(storage) not in given and id(storage) not in self.alive:
-                self.alive[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.alive.pop, id(storage))
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
 
 
 def empty_dit(settings):

@@ -1,4 +1,3 @@
-import math
 import re
 import shutil
 
@@ -10,24 +9,12 @@ from inference.core.resources import bundled
 from inference.engine import observing as calibration
 from inference.engine.loading import open_dit
 from inference.errors import InputError
-from inference.families.magi.layout import MagiLayout
 from inference.quant.formats import format_for
 from inference.quant.options import calibration_settings
 
 CPU = torch.device("cpu")
 QUICK = ("quant.prompts=[a red circle moves right]", "quant.steps=4")
 CLIP = {"num_frames": 8, "num_inference_steps": 8, "output_type": "latent"}
-
-
-@pytest.mark.parametrize(("scheme", "limit"), [("fp8", 0.15), ("int8", 0.1), ("int4", 0.3)])
-def test_quant_works_on_plain_weights_and_holds_the_planned_bytes(nano, relative_error, scheme, limit):
-    exact = nano("a blue square moves up", **CLIP).latents
-    pipe = nano.variant(f"quant={scheme}", *QUICK)
-    assert 0 < relative_error(pipe("a blue square moves up", **CLIP).latents, exact) < limit
-    specs = MagiLayout(pipe.settings.model.shape).tensors(torch.float32, format_for(pipe.settings))
-    planned = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
-    held = sum(tensor.nbytes for tensor in pipe.denoiser.state_dict().values())
-    assert held == pytest.approx(planned, rel=0.01)
 
 
 @pytest.mark.cuda

@@ -41,9 +41,11 @@ class WanCost(Cost):
         """Each term stands for a tensor of the uncompiled code. Only a refresh is longer than a slab."""
         g = self.geometry
         slab, row = min(tokens, g.chunk_tokens), g.width * g.itemsize
-        attending = 3 * tokens * row + attention
+        attending = 3 * slab * row + attention
         updating = (2 * tokens + 2 * slab) * row + 2 * slab * g.mlp_width * g.itemsize + linear(slab)
-        return max(attending, updating, (slab < tokens) * 6 * tokens * row)
+        # Four projections, in slabs and whole, less the joined K/V that `plan` adds and that are not yet made.
+        joining = (slab < tokens) * (8 - 2) * tokens * row
+        return max(attending, updating, joining)
 
 
 class Wan(Family):

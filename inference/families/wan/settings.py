@@ -101,6 +101,9 @@ class WanSettings(ModelSettings):
             causal_vae=True,
         )
 
+    def idle_keys(self) -> dict[str, str]:
+        return {"alone_run": "only MAGI-1's distilled weights make that run"}
+
     def accepted_steps(self, wanted: int) -> int:
         return min(wanted, len(self.sampler.steps))
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from inference.engine.compiling import Fusion, fuse_dit
 from inference.families.wan.vae import WanVAE
 
 WAN = Path(__file__).parents[2] / "data" / "wan"
@@ -61,3 +62,12 @@ def test_vae_decodes_in_any_pieces(unit, relative_error, tile_batch, piece):
     stream = WanVAE(str(WAN / "checkpoints" / "vae" / "Wan2.1_VAE.pth"), tile_batch=tile_batch).stream()
     frames = [frames for latents in unit["latents"].split(piece, dim=1) for frames in stream.values(latents)]
     assert relative_error(torch.cat(frames).movedim(-1, 0), unit["decoded"]) < 1e-5
+
+
+def test_compiled_layers_are_three_graphs_for_all_layers_steps_and_refreshes(wan_case, relative_error):
+    case, graphs = wan_case("longlive_switch"), []
+    pipe = case.pipeline("compile=false")
+    torch.compiler.reset()
+    fuse_dit(pipe.denoiser, Fusion(strict=True, backend=lambda graph, inputs: graphs.append(graph) or graph))
+    assert relative_error(case.run(pipe).latents, case.tensors["latents"]) < case.info["tolerance"]
+    assert len(graphs) == 3
