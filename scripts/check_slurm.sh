@@ -68,7 +68,7 @@ EOF
 
 sweep() {
     "$python" -m inference sweep --prompts assets/prompts/nano.txt -o "$home/$1" "${@:2}" \
-        preset=fast,balanced num_frames=32 num_inference_steps=32 alone_run=false device=cpu
+        reuse=flowcache,forecast num_frames=64 alone_run=false device=cpu # long enough to outlast KillWait
 }
 
 results_exceed() { [ "$(find "$home/slurm/videos" -name '*.json' | wc -l)" -gt "$1" ]; }

@@ -8,6 +8,7 @@ from inference.errors import InputError
 from inference.kv.amount import read_amount
 from inference.sweep.checks import check_setting
 from inference.sweep.grid import Composer
+from inference.sweep.results import EQUAL_COST
 from inference.sweep.setting import LOSSY, Entry, Setting, lossy_groups, without
 from inference.sweep.work import planned_flops, step_counts
 
@@ -24,11 +25,13 @@ def _with_steps(entry: Entry, plain: Setting, steps: int | None, composer: Compo
     return replace(entry, setting=composer(overrides))
 
 
-def _fewer_steps(entry: Entry, flops_saved: float, composer: Composer) -> Entry | None:
+def _fewer_steps(entry: Entry, own: float, exact: float, composer: Composer) -> Entry | None:
     """The fewest plain steps that save no more FLOPs than the entry did. None if that is all of them."""
     history = ["kv=full"] if entry.setting.sees_all else []
     plain = composer([*without(entry.reference.overrides, *lossy_groups(entry.reference.overrides)), *history])
-    least = planned_flops(plain.settings) - flops_saved
+    # The planner knows neither the prompt nor the prefix. The first skews a difference, the second a share.
+    planned = planned_flops(plain.settings)
+    least = min(planned - (exact - own), planned * own / exact) / EQUAL_COST
     enough = (
         steps
         for steps in step_counts(plain.settings)[:-1]
@@ -64,13 +67,15 @@ def _sized(entry: Entry, window: Setting, budget: str, composer: Composer) -> En
     return replace(entry, setting=setting)
 
 
-def baselines_of(entry: Entry, flops_saved: float, kv_bytes: float, composer: Composer) -> list[tuple[str, Entry]]:
-    """Each with its role, the closest match first. Both costs are measured, the saving against the reference."""
+def baselines_of(
+    entry: Entry, flops: tuple[float, float], kv_bytes: float, composer: Composer
+) -> list[tuple[str, Entry]]:
+    """Each with its role, the closest match first. Costs are measured; `flops` are its own and its reference's."""
     setting = entry.setting
     steps: list[tuple[str, Entry | None]] = []
     windows: list[tuple[str, Entry | None]] = []
-    if skips := bool(flops_saved > 0 and SKIPPING & setting.differences(entry.reference)):
-        steps.append(("fewer steps", _fewer_steps(entry, flops_saved, composer)))
+    if skips := bool(flops[0] < flops[1] and SKIPPING & setting.differences(entry.reference)):
+        steps.append(("fewer steps", _fewer_steps(entry, *flops, composer)))
     window = _window(entry, composer) if setting.evicts else entry
     if window.id == entry.id and setting.packs and kv_bytes:  # packing alone, which an unpacked window has to match
         windows.append(("window", _sized(entry, _with_kv(entry, "window", composer), f"{kv_bytes:.0f}B", composer)))

@@ -17,7 +17,7 @@ from inference.sweep.folder import Folder, Json
 from inference.sweep.grid import MAX_VIDEOS, Arguments, Composer, Point, entries_of, expand, settings_of
 from inference.sweep.launch import Job, Task, hydra_config, launch, process_worker, search
 from inference.sweep.metrics import COSTS, QUALITY, column_of, load_metrics
-from inference.sweep.results import matched_cost
+from inference.sweep.results import EQUAL_COST, matched_cost
 from inference.sweep.setting import Case, Entry, digest, key_of
 from inference.sweep.slurm import leaving_none_running
 
@@ -135,9 +135,9 @@ class Sweep:
 
         wanted = []
         for entry in entries:
-            own, exact = self._mean_costs(entry, entry.reference_entry, "flops")
+            flops = self._mean_costs(entry, entry.reference_entry, "flops")
             stored = max(self._values(entry, "kv_bytes_peak").values(), default=0)
-            wanted.append((entry, baselines_of(entry, exact - own, stored, self._composer)))
+            wanted.append((entry, baselines_of(entry, flops, stored, self._composer)))
         for _ in range(BASELINE_ROUNDS):
             for entry, found in wanted:
                 for role, baseline in found:
@@ -149,7 +149,7 @@ class Sweep:
             closest, wanted = [(entry, *found[0]) for entry, found in wanted if found], []
             for entry, role, baseline in closest:
                 own, plain = self._mean_costs(entry, baseline, matched_cost(role))
-                if own > plain > 0 and (larger := dearer(role, baseline, own / plain, self._composer)):
+                if own > EQUAL_COST * plain > 0 and (larger := dearer(role, baseline, own / plain, self._composer)):
                     wanted.append((entry, [(role, larger)]))
 
     def _lacks(self, entry: Entry, case: Case) -> bool:

@@ -246,7 +246,7 @@ def test_images_and_clips_are_continued_and_their_commands_give_the_scored_frame
 
 
 def test_the_first_releases_folder_opens_and_is_added_to(first, tmp_path, no_plots, capsys):
-    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "sweep_v1", tmp_path / "runs")
+    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "released" / "sweep", tmp_path / "runs")
     assert main(["report", str(folder)]) == 0
     assert f"{METHOD}: PSNR is 17.3 dB" in capsys.readouterr().out
     before, old = stamps(folder), load_results(folder)

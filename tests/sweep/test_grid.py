@@ -86,20 +86,20 @@ def test_refusals(composer, overrides, message):
 
 
 @pytest.mark.parametrize(
-    ("flops_of", "more", "steps"), [(8, 0, 8), (8, 1, 12), (4, -1e8, 4), (60, 0, 60), (60, 1, None)]
+    ("flops_of", "times", "steps"), [(8, 1.009, 8), (8, 1.011, 12), (4, 0.2, 4), (60, 1, 60), (60, 1.02, None)]
 )
-def test_fewer_steps_take_no_fewer_flops_than_the_method(composer, flops_of, more, steps):
+def test_fewer_steps_take_no_fewer_flops_than_the_method(composer, flops_of, times, steps):
     (entry,) = plan(composer, "reuse=flowcache", "alone_run=false")
     exact = entry.reference.settings
-    saved = planned_flops(exact) - planned_flops(replace(exact, num_inference_steps=flops_of)) - more
-    found = baselines_of(entry, saved, 0, composer)
+    own = times * planned_flops(replace(exact, num_inference_steps=flops_of))
+    found = baselines_of(entry, (own, planned_flops(exact)), 0, composer)
     expected = [("fewer steps", ("alone_run=false", f"num_inference_steps={steps}"))] if steps else []
     assert [(role, baseline.setting.overrides) for role, baseline in found] == expected
 
 
 def test_the_window_has_the_methods_budget_and_bits(composer):
     (entry,) = plan(composer, "kv=importance", "kv.budget=0.5", "kv.bits=4")
-    found = {role: baseline.setting.overrides for role, baseline in baselines_of(entry, 1e8, 9000, composer)}
+    found = {role: baseline.setting.overrides for role, baseline in baselines_of(entry, (9, 10), 9000, composer)}
     assert list(found) == ["window", "native"]
     assert set(found["window"]) == {"kv=window", "kv.budget=0.5", "kv.bits=4"}
     assert found["native"] == ("kv=native",)
@@ -108,7 +108,7 @@ def test_the_window_has_the_methods_budget_and_bits(composer):
 @pytest.mark.parametrize("kv", ["kv=full", "kv=window"])
 def test_packing_is_held_to_an_unpacked_window_of_its_bytes(composer, kv):
     (entry,) = plan(composer, kv, "kv.bits=4")
-    role, baseline = baselines_of(entry, 0, 51200, composer)[0]
+    role, baseline = baselines_of(entry, (1, 1), 51200, composer)[0]
     assert (role, baseline.setting.overrides) == ("window", ("kv=window", "kv.budget=51200B"))
 
 

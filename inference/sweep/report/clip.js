@@ -1,9 +1,11 @@
 // One video, as a source of frames by number. It is never played: videos that play by their own clocks drift apart.
 "use strict";
 
+const KEPT_BYTES = 128e6;
+
 class Clip {
   constructor(path, fps) {
-    Object.assign(this, { path, fps, frames: 0, closed: false });
+    Object.assign(this, { path, fps, frames: 0, closed: false, kept: new Map() });
     this.video = Object.assign(document.createElement("video"), { muted: true, playsInline: true, preload: "auto" });
     this.ready = this.load();
   }
@@ -39,6 +41,21 @@ class Clip {
     this.video.currentTime = (frame + 0.5) / this.fps;
     this.frame = frame;
     await sought;
+  }
+
+  // Makes `picture` that frame. A seek costs several frames' decoding, so those that are played are kept, no wider
+  // than `width`, and the next time round is quick. Without `width`, the frame comes at its full size.
+  async show(frame, width) {
+    this.picture = width && this.kept.get(frame);
+    if (this.picture) return;
+    await this.seek(frame);
+    if (!this.usable) return;
+    const { videoWidth, videoHeight } = this.video;
+    const scale = Math.min(1, (width || videoWidth) / videoWidth);
+    const size = { width: Math.round(scale * videoWidth), height: Math.round(scale * videoHeight) };
+    this.picture = Object.assign(document.createElement("canvas"), size);
+    this.picture.getContext("2d").drawImage(this.video, 0, 0, size.width, size.height);
+    if (width && this.kept.size * 4 * size.width * size.height < KEPT_BYTES) this.kept.set(frame, this.picture);
   }
 
   close() {

@@ -10,6 +10,8 @@ from inference.sweep.setting import key_of
 
 METHOD_GROUPS = ("reuse", "kv", "attention", "denoiser")
 LONGEST_NAME = 44
+MANY_POINTS = 4
+"""On a curve with more, the legend names the key, and the points only its values."""
 
 
 class Curve(NamedTuple):
@@ -46,9 +48,12 @@ def _curves(rows: list[Row]) -> list[Curve]:
     found = []
     for name, points in groups.items():
         role = points[0][1]["role"]
-        name = f"{role} {name}" if role == "fewer steps" else name or along
+        name = f"{role} {name}".strip() if role == "fewer steps" else name or along
         if len(points) == 1 and role != "fewer steps":
             name, points = points[0][1]["setting"], [(_short(points[0][1]["setting"]), points[0][1])]
+        elif len(points) > MANY_POINTS:
+            key = "steps" if along == "num_inference_steps" else along.rpartition(".")[2]
+            name, points = f"{name}, by {key}", [(point.replace(key, "").strip(), row) for point, row in points]
         found.append(Curve(_short(name), points, role != "method"))
     return found
 

@@ -44,7 +44,7 @@ async function copy(text, button) {
 
 class Player {
   constructor({ settings, cases }) {
-    Object.assign(this, { settings: new Map(settings), cases: new Map(cases), panes: [], frame: 0, playing: false });
+    Object.assign(this, { settings: new Map(settings), cases: new Map(cases), panes: [], frame: 0, playing: false, due: 0 });
     for (const name of ["setting", "beside", "case"]) {
       byId(name).onchange = () => this.choose({ ...this.chosen, ...(name === "setting" && { beside: null }), [name]: byId(name).value });
     }
@@ -188,11 +188,11 @@ class Player {
   setPlaying(playing) {
     if (playing === this.playing) return;
     this.playing = playing;
-    this.startedAt = performance.now() - (1000 * this.frame) / this.setting.fps;
+    this.due = performance.now();
     this.refresh();
   }
 
-  // One loop at a time draws until what is on screen is what is wanted. It drops frames that it is too slow for.
+  // One loop at a time draws until what is on screen is what is wanted. A slow machine plays slowly, and skips no frame.
   async refresh() {
     byId("play").textContent = this.playing ? "Pause" : "Play";
     this.stale = true;
@@ -204,11 +204,13 @@ class Player {
       const panes = this.panes;
       await Promise.all(panes.map((pane) => pane.clip?.ready));
       if (panes !== this.panes) continue;
-      if (this.playing) this.frame = Math.floor(((performance.now() - this.startedAt) / 1000) * this.setting.fps) % this.length;
+      if (this.playing) this.frame = (this.frame + 1) % this.length;
       const frame = (this.frame = Math.min(this.frame, this.length - 1));
-      await Promise.all(panes.map((pane) => pane.clip?.seek(frame)));
+      const width = this.playing && panes[0].canvas.clientWidth * devicePixelRatio;
+      await Promise.all(panes.map((pane) => pane.clip?.show(frame, width)));
       if (panes === this.panes) this.draw(frame);
-      if (this.playing) await new Promise(requestAnimationFrame);
+      this.due = Math.max(this.due + 1000 / this.setting.fps, performance.now());
+      while (this.playing && (await new Promise(requestAnimationFrame)) < this.due);
     }
     this.busy = false;
     byId("panes").ariaBusy = "false";
@@ -242,14 +244,14 @@ class Player {
     figure.classList.toggle("blank", Boolean(problem));
     figure.classList.toggle("subtracted", subtracts);
     if (!clip?.usable) return;
-    const { videoWidth: width, videoHeight: height } = clip.video;
+    const { width, height } = clip.picture;
     if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
-    byId("panes").className = width <= SMALL_WIDTH ? "small" : width > 1.4 * height ? "wide" : "";
+    byId("panes").className = clip.video.videoWidth <= SMALL_WIDTH ? "small" : width > 1.4 * height ? "wide" : "";
     const context = canvas.getContext("2d");
     context.globalCompositeOperation = "copy";
-    context.drawImage(clip.video, 0, 0);
+    context.drawImage(clip.picture, 0, 0);
     context.globalCompositeOperation = "difference";
-    if (subtracts && !problem) context.drawImage(reference.video, 0, 0);
+    if (subtracts && !problem) context.drawImage(reference.picture, 0, 0, width, height);
   }
 
   frameAt(clientX) {

@@ -27,7 +27,7 @@ MARKERS, PLAIN_MARKERS = "o^vPX", "sDp"
 PANEL_WIDTH, PANEL_HEIGHT, LEGEND_LINE = 5.2, 3.7, 0.18
 FONT_SIZE = 9
 DIRECTIONS = ((1, 1), (1, -1), (-1, 1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, -1))
-REACHES = ((5, False), (16, False), (5, True), (16, True), (30, True), (46, True))
+REACHES = ((5, False), (16, False), (5, True), (16, True), (30, False), (30, True))
 """How far from its point a name is tried, in points, and whether it may lie on a curve. A line joins far ones."""
 
 
@@ -85,7 +85,7 @@ def _draw(axes: Axes, section: Section, cost: Column) -> list[tuple[str, float, 
         names += [(name, row[cost.name], row[metric], colour) for name, row in curve.points]
         if len(x) > 1 or curve.name != curve.points[0][0]:
             lines.append(line)
-            labels.append(curve.name + " (plain)" * curve.is_plain)
+            labels.append("plain: " * curve.is_plain + curve.name)
     for row in section.rows:
         if row["role"] == "reference" and not math.isnan(row[cost.name] + row[metric]):
             lines.append(axes.axvline(row[cost.name], color=INK, linestyle=":", linewidth=1.2))

@@ -1,0 +1,193 @@
+import re
+import shutil
+import subprocess
+import types
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from matplotlib.text import Text
+
+from inference.cli.main import main
+from inference.sweep import load_results, summarise
+from inference.sweep.folder import Folder
+from inference.sweep.report import plots
+from inference.sweep.report.curves import curves_of
+from inference.sweep.report.findings import findings_of, headline
+from inference.sweep.report.section import Choice, sections_of
+from inference.sweep.report.tables import terminal
+from tests.sweep.written import AWKWARD_LABEL, LINES, Line, write_sweep
+
+
+def section_of(root, **choice):
+    (section,) = sections_of(load_results(root), Folder(root).entries(), Choice(**choice))
+    return section
+
+
+def findings(root, **choice):
+    return {each.row["setting"]: (each.verdict, each.text) for each in findings_of(section_of(root, **choice))}
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    root = write_sweep(tmp_path_factory.mktemp("report"))
+    assert main(["report", str(root)]) == 0
+    names = ("report.html", "summary.md", "summary.tex", "quality_cost.svg")
+    return types.SimpleNamespace(
+        root=root, **{name.rpartition(".")[2]: (root / name).read_text("utf-8") for name in names}
+    )
+
+
+def test_the_conclusion_follows_the_paired_interval(report):
+    found = findings(report.root)
+    assert found["preset=good"] == (
+        "better",
+        "PSNR is 35.5 dB, for 25% of the FLOPs and 31% of the time that the reference takes. It beats "
+        "num_inference_steps=16 (the same FLOPs) by 5.5 dB (95% interval +4.4 to +6.6; behind on 0 of 6 pairs). "
+        "Worst case: 34.0 dB on “50% of $x_1$ <b>rain</b>”, seed 0.",
+    )
+    assert [verdict for verdict, _ in found.values()] == ["better", "unclear", "worse"]
+    assert "no clear difference from num_inference_steps=16 (2.00 times its FLOPs): +0.3 dB" in found[AWKWARD_LABEL][1]
+    assert found["preset=poor"][1].endswith("Its videos move only 10% as much as the reference's.")
+
+
+def test_the_page_and_the_terminal_say_the_same(report):
+    def words(text):
+        return " ".join(text.replace("−", "-").replace("“", '"').replace("”", '"').split())
+
+    section, soup = section_of(report.root), BeautifulSoup(report.html, "html.parser")
+    title = headline(findings_of(section), section.metric)
+    assert title == soup.h2.text == "By PSNR, preset=good is worth its cost: it beats the plain way to save as much."
+    for text in (title, *(text for _, text in findings(report.root).values())):
+        assert words(text) in words(terminal([section]))
+        assert words(text) in words(soup.find(class_="conclusion").text)
+    assert not soup(["b", "i"])
+
+
+def test_a_lower_lpips_is_the_better(report):
+    verdict, text = findings(report.root, metric="lpips")["preset=good"]
+    assert (verdict, "by 0.2100 " in text) == ("better", True)
+    assert summarise(load_results(report.root), "lpips").iloc[-1][["worst", "worst_prompt"]].tolist() == [0.33, "hail"]
+
+
+def test_no_gain_is_claimed_at_twice_the_bytes(tmp_path):
+    lines = [
+        Line("kv=full", "reference"),
+        Line("kv=window kv.budget=1", "window", "kv=native", {"psnr": 31}),
+        Line("kv=window kv.budget=2", "window", "kv=native", {"psnr": 36, "kv_bytes_peak": 2000}),
+        Line("kv=native", "native"),
+    ]
+    results = load_results(write_sweep(tmp_path, lines))
+    assert list(summarise(results)["gain"].fillna(0)) == [0, 1, 0, 0]
+    assert summarise(results, against="kv=native")["gain"][2] == 6
+    verdict, text = findings(tmp_path)["kv=window kv.budget=2"]
+    assert (verdict, "takes 2.00 times the KV bytes of kv=native, so no gain" in text) == ("alone", True)
+
+
+def test_a_metric_that_scores_some_pairs_has_its_own_count_and_is_paired(tmp_path):
+    lines = [
+        LINES[0],
+        Line("preset=a", baseline="steps=4", scores={"mine": [5, 7, None, None, None, None]}),
+        Line("steps=4", "fewer steps", scores={"mine": [None, 6, 100, 100, None, None]}),
+    ]
+    row = summarise(load_results(write_sweep(tmp_path, lines)), "mine").iloc[1]
+    assert row[["mine", "pairs", "gain", "gain_pairs"]].tolist() == [6, 2, 1, 1]
+    assert section_of(tmp_path, metric="mine").uneven
+    assert "6 (n=2)" in terminal([section_of(tmp_path)])
+    assert findings(tmp_path, metric="mine")["preset=a"][0] == "unclear"
+
+
+def test_two_pairs_that_agree_are_no_proof(tmp_path):
+    lines = [LINES[0], Line("preset=a", baseline="steps=4", scores={"psnr": 31}), Line("steps=4", "fewer steps")]
+    assert findings(write_sweep(tmp_path, lines, ["a", "b"]))["preset=a"][0] == "unclear"
+
+
+def test_a_lossy_reference_is_not_called_exact(tmp_path):
+    write_sweep(tmp_path, [Line("attention=mine", "reference"), Line("attention=mine +attention.keep=0.5")], ["a"])
+    assert set(load_results(tmp_path)["reference"]) == {"attention=mine"}
+
+
+def test_the_tables_numbers_are_the_csvs(report):
+    means = pd.read_csv(report.root / "results.csv").groupby("setting", sort=False).mean(numeric_only=True)
+    exact = means.iloc[0]
+    expected = [
+        f"{x.flops / 1e12:.2f} {exact.seconds / x.seconds:.2f} {x.seconds:.2f} {x.kv_bytes_peak / 1e3:.2f} "
+        f"{x.psnr:.1f} {x.ssim:.4f}".split()
+        for x in means[1:].itertuples()
+    ]
+    tex = [line.split(" & ")[1:7] for line in report.tex.splitlines() if line.startswith(r"\texttt")]
+    md = [line.split(" | ")[1:7] for line in report.md.splitlines() if line.startswith("| ")]
+    for rows in (tex[1:], md[2:]):
+        assert [[re.match(r"[\d.]+", cell)[0] for cell in row] for row in rows] == expected
+    assert md[0] == ["TFLOPs", "Speed-up", "Latency (s)", "KV (kB)", "PSNR (dB) ↑", "SSIM ↑"]
+    assert list(pd.read_csv(report.root / "summary.csv")["psnr"]) == pytest.approx(list(means["psnr"]))
+    assert r"""| +reuse.note='\<i\>\$a\_b\$%\&\#{}\\\~^\|é雪"\</i\>' |""" in report.md
+
+
+def test_the_latex_table_compiles(report, tmp_path):
+    if not shutil.which("pdflatex") or subprocess.run(["kpsewhich", "booktabs.sty"], capture_output=True).returncode:
+        pytest.skip("needs pdflatex and booktabs")
+    shutil.copy(report.root / "summary.tex", tmp_path)
+    shutil.copy(report.root / "quality_cost.pdf", tmp_path)
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{summary}"
+        r"\includegraphics[width=.9\linewidth]{quality_cost.pdf}\end{document}"
+    )
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, input=b"")
+    assert done.returncode == 0, done.stdout.decode()
+    assert not re.search(rb"Overfull|Missing character", (tmp_path / "paper.log").read_bytes())
+
+
+def test_plots_name_their_points_as_text(report):
+    texts = {element.text for element in ElementTree.fromstring(report.svg).iter()}
+    assert {"good", "poor", "16 steps", "FLOPs", "Latency (s)"} <= texts
+    assert any("<i>$a_b$%&#" in text for text in filter(None, texts))
+
+
+def test_a_curve_follows_one_key_and_names_hide_nothing(tmp_path):
+    lines = [LINES[0]]
+    for bits, budget in [(bits, budget) for bits in (4, 8) for budget in (1, 2, 3)]:
+        scores = {"psnr": 30 + budget + bits / 100, "kv_bytes_peak": 100 * budget + bits}
+        lines.append(Line(f"kv=novelty kv.bits={bits} kv.budget={budget}", scores=scores))
+    section = section_of(write_sweep(tmp_path, lines, ["a"]))
+    assert [(curve.name, [name for name, _ in curve.points]) for curve in curves_of(section)] == [
+        (f"kv=novelty kv.bits={bits}", ["budget 1", "budget 2", "budget 3"]) for bits in (4, 8)
+    ]
+    assert [cost.name for cost in section.costs] == ["kv_bytes_peak", "seconds"]
+    figure = plots._figure([[(section, section.costs[0])]])
+    figure.canvas.draw()
+    boxes = [Text.get_window_extent(text) for text in figure.axes[0].texts]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 6
+    assert [row["unbeaten"] for row in section.rows] == [False, *[True] * 6]
+
+
+def test_the_report_is_built_again_with_other_choices(tmp_path, capsys):
+    write_sweep(tmp_path)
+    assert main(["report", str(tmp_path), "--metric", "lpips", "--cost", "chunk_runs", "--setting", "*good"]) == 0
+    assert "By LPIPS (lower is better), preset=good is worth its cost" in capsys.readouterr().out
+    assert list(pd.read_csv(tmp_path / "summary.csv")["setting"]) == ["exact", "preset=good", "num_inference_steps=16"]
+    assert ">Runs<" in (tmp_path / "quality_cost.svg").read_text("utf-8")
+    assert len(pd.read_csv(tmp_path / "results.csv")) == 30
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--metric", "vmaf"], "--metric vmaf was not measured. Choose from psnr, ssim, lpips, motion"),
+        (["--setting", "preset"], "--setting 'preset' matches no setting"),
+        (["--lower-is-better"], "needs the --metric"),
+    ],
+)
+def test_a_bad_choice_is_refused(report, capsys, arguments, message):
+    assert main(["report", str(report.root), *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_users_own_summary_in_an_old_folder_is_kept(tmp_path, capsys):
+    write_sweep(tmp_path, LINES[:1], ["a"])
+    (tmp_path / "sweep.json").write_text('{"format": "magiflow.sweep", "version": 1}')
+    (tmp_path / "summary.tex").write_text("mine")
+    assert main(["report", str(tmp_path)]) == 2
+    assert "holds summary.tex, which no sweep wrote" in capsys.readouterr().err
+    assert (tmp_path / "summary.tex").read_text() == "mine"

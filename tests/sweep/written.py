@@ -1,0 +1,60 @@
+"""Sweep folders with chosen results, written without a model."""
+
+import functools
+from dataclasses import dataclass, field
+
+from inference.sweep.folder import Folder
+from inference.sweep.grid import Composer
+from inference.sweep.metrics import COSTS
+from inference.sweep.setting import Case, Entry, Setting
+
+PROMPTS = ("a fox", "a 'cat' & \"dog\"", "50% of $x_1$ <b>rain</b>", "snow", "sleet", "hail")
+AWKWARD_LABEL = "+reuse.note='<i>$a_b$%&#{}\\~^|é雪\"</i>'"
+
+
+@dataclass
+class Line:
+    """A setting. `scores` has, for each column, one value or one for each prompt."""
+
+    label: str
+    role: str = "method"
+    baseline: str | None = None
+    scores: dict = field(default_factory=dict)
+
+
+LINES = (
+    Line("", "reference", scores={"psnr": 100, "ssim": 1, "flops": 8e12, "seconds": 8, "lpips": 0, "motion": 2}),
+    Line("preset=good", baseline="num_inference_steps=16", scores={"psnr": [36, 35, 34, 37, 35, 36], "lpips": 0.1}),
+    Line("preset=poor", baseline="num_inference_steps=16", scores={"psnr": [20, 22, 21, 19, 20, 21], "motion": 0.2}),
+    Line(AWKWARD_LABEL, baseline="num_inference_steps=16", scores={"psnr": [34, 26, 33, 28, 30, 31], "flops": 1e12}),
+    Line("num_inference_steps=16", "fewer steps", scores={"lpips": [0.3, 0.31, 0.3, 0.32, 0.3, 0.33]}),
+)
+USUAL = dict.fromkeys(COSTS, 1000) | {"psnr": 30, "ssim": 0.9, "flops": 2e12, "seconds": 2.5, "motion": 2}
+
+
+@functools.cache
+def _settings():
+    return Composer()([]).settings
+
+
+def write_sweep(root, lines=LINES, prompts=PROMPTS, video=None):
+    """Every video has 48 frames in chunks of 8, and its worst is the 31st. `video` is the bytes of each."""
+    folder = Folder(root)
+    folder.claim({})
+    settings = {line.label: Setting(tuple(line.label.split()), _settings(), line.label or "exact") for line in lines}
+    entries = {label: Entry(setting, settings[lines[0].label]) for label, setting in settings.items()}
+    for line in lines:
+        entry = entries[line.label]
+        folder.register(entry, role=line.role, baseline=line.baseline and entries[line.baseline].id)
+        for index, prompt in enumerate(prompts):
+            case = Case(prompt, 0)
+            values = {name: x[index] if isinstance(x, list) else x for name, x in (USUAL | line.scores).items()}
+            by_frame = (
+                [100] * 48 if line.role == "reference" else [100, *[30 + i % 5 for i in range(29)], 12, *[31] * 17]
+            )
+            result = {"values": values, "error": None, "starved_chunks": 0, "chunk_frames": [8] * 6}
+            result |= {"psnr_by_chunk": [values["psnr"]] * 6, "psnr_by_frame": by_frame}
+            folder.store(entry.id, case.id, case.empty_result() | result)
+            if video:
+                folder.file(entry.id, case.id, ".mp4").write_bytes(video)
+    return root
