@@ -55,7 +55,7 @@ def _name(shot: Shot, seed: int, folder: Path) -> str:
         file.relative_to(folder) if file.is_relative_to(folder) else file for file in (shot.image, shot.video) if file
     ]
     digest = hashlib.sha256(ascii([shot.prompt, *map(str, inputs)]).encode()).hexdigest()[:8]
-    words = "-".join(re.findall(r"[^\W_]+", shot.prompt.lower()))[:40].strip("-")
+    words = "-".join(re.findall(r"[a-z0-9]+", shot.prompt.lower()))[:40].strip("-")
     return f"{words or 'video'}-{digest}-seed{'-random' if seed < 0 else seed}.mp4"
 
 

@@ -2,14 +2,17 @@
 
 import difflib
 import inspect
+import json
 import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from types import NoneType, UnionType
+from typing import Any, cast, get_args
 
 from hydra import compose as hydra_compose
 from hydra import initialize_config_dir
@@ -222,20 +225,32 @@ def target_of(component: Component) -> Any:
     return _imported("_target_", component["_target_"])
 
 
+def _unquoted(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """A number or a truth value that was written in quotes, for a parameter that takes no text."""
+    kind = parameter.annotation if parameter else str
+    kinds = get_args(kind) if isinstance(kind, UnionType) else [kind]
+    if isinstance(value, str) and all(one in (int, float, bool, NoneType) for one in kinds):
+        with suppress(ValueError):
+            return json.loads(value.lower())
+    return value
+
+
+def _require_declared(name: str, target: Any, keys: Collection[str]) -> None:
+    if is_dataclass(target) and "__dataclass_fields__" not in vars(target):
+        added = [key for key in vars(target).get("__annotations__", {}) if key in keys]
+        remedy = "Put @dataclass(frozen=True, kw_only=True) above it."
+        require(not added, f"{name} adds the field {', '.join(added)}. {remedy}")
+
+
 def instantiate(component: Component, **extra: Any) -> Any:
     """Call the component's `_target_`. Values are already resolved, so text in them stays text."""
-    arguments = {key: _built(value) for key, value in component.items() if key != "_target_"}
     name, target = component["_target_"], target_of(component)
+    signature = inspect.signature(target)
+    given = {key: value for key, value in component.items() if key != "_target_"}
+    arguments = {key: _unquoted(_built(value), signature.parameters.get(key)) for key, value in given.items()}
     try:
-        inspect.signature(target).bind(**arguments, **extra)
+        signature.bind(**arguments, **extra)
     except TypeError as error:
-        undeclared = (
-            arguments.keys() & vars(target).get("__annotations__", {}).keys() if is_dataclass(target) else set()
-        )
-        require(
-            not undeclared or "__dataclass_fields__" in vars(target),
-            f"{name} adds the field {', '.join(sorted(undeclared))}. "
-            f"Put @dataclass(frozen=True, kw_only=True) above it.",
-        )
+        _require_declared(name, target, arguments)
         raise InputError(f"The settings do not fit {name}: {error}. Remove or add that key.") from error
     return target(**arguments, **extra)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from inference.config.compose import (
+    compose,
     compose_over,
     composed,
     escaped,
@@ -21,7 +22,7 @@ from inference.config.compose import (
 from inference.config.released import upgraded
 from inference.core.resources import bundled
 from inference.core.settings import Settings
-from inference.errors import require
+from inference.errors import InputError, require
 
 Config = dict[str, Any]
 
@@ -47,7 +48,10 @@ def _without_preset(config: Config, base: Config, model: Sequence[str]) -> Confi
     """A record has only resolved values, so its preset is known by the methods that it chooses."""
     undone = dict(config)
     for name in _choices("preset", bundled("configs"), Path()):
-        changes = _changes(_plain([*model, f"preset={name}"]), base)
+        try:
+            changes = _changes(_plain([*model, f"preset={name}"]), base)
+        except InputError:  # one of the user's that does not load cannot have made the record
+            continue
         found = [key for key, value in changes.items() if key != "model" and _kind(config.get(key)) == _kind(value)]
         methods = [
             key for key, value in changes.items() if isinstance(value, dict) and _kind(value) != _kind(base[key])
@@ -117,7 +121,8 @@ def settings_like(recorded: Mapping[str, Any], overrides: Sequence[str]) -> Sett
     if "preset" in groups:
         config = _without_preset(config, base, model)
     if "model" in groups:  # its size, length and steps come with it, unless the record changed them
-        config |= {key: own[key] for key in own if config.get(key) == base.get(key)}
+        usual = asdict(compose(model))
+        config |= {key: own[key] for key in own if config.get(key) in (base.get(key), usual.get(key))}
     unchosen = _plain([*model, *(choice for choice in choices if key_of(choice) == "model")])
     config |= _changes(own, unchosen) | {group: own[group] for group in groups & own.keys()}
     typed = [override for override in overrides if override not in choices]

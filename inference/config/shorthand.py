@@ -30,10 +30,10 @@ def _sides(settings: Settings, input_size: tuple[int, int] | None) -> tuple[floa
     if size == "input":
         aspect = width / height if input_size is None else input_size[0] / input_size[1]
         return math.sqrt(width * height * aspect), math.sqrt(width * height / aspect)
-    if lines := re.fullmatch(r"(\d{1,5})p", size):
+    if lines := re.fullmatch(r"([1-9]\d{1,4})p", size):
         is_native = height == int(lines[1]) and width > height
         return (width, height) if is_native else (int(lines[1]) * 16 / 9, int(lines[1]))
-    if sides := re.fullmatch(r"(\d{1,5})x(\d{1,5})", size):
+    if sides := re.fullmatch(r"([1-9]\d{1,4})x([1-9]\d{1,4})", size):
         return int(sides[1]), int(sides[2])
     raise InputError(f"size={settings.size} is not known. Give 480p, 720p, WIDTHxHEIGHT such as 640x480, or input.")
 

@@ -162,6 +162,10 @@ class Settings:
 
     def check(self) -> None:
         self.model.check(self)
+        for group in ("reuse", "kv", "quant", "attention", "denoiser", "parallel"):
+            key = "scheme" if group == "quant" else "_target_"
+            named = isinstance(getattr(self, group).get(key), str)
+            require(named, f"The config chosen for {group} has no {key}. Add one, as the built-in configs have.")
         for name, side in (("height", self.height), ("width", self.width)):
             require_whole(name, side, 32, MAX_PIXELS // 32)
             lower = side // 16 * 16

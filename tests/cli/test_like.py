@@ -55,6 +55,7 @@ def test_a_record_of_the_first_release_gives_its_frames(capsys):
         ("kv=window kv.budget=2", "preset=fast reuse=teacache", "kv=window kv.budget=2 preset=fast reuse=teacache"),
         ("seconds=1 size=96x32", "num_frames=4", "num_frames=4 width=96 height=32"),
         ("num_frames=8", "model=micro", "model=micro num_frames=8"),
+        ("model=longlive seed=2", "model=nano", "seed=2"),
         ("model.root=here", "model.root=there", "model.root=there"),
         ("model=magi_4.5b_base cache_dir=theirs parallel=context", "", "model=magi_4.5b_base"),
     ],
@@ -118,3 +119,15 @@ def test_a_file_that_is_no_record_is_one_line(text, capsys):
     Path("a.json").write_text(text)
     assert main(["generate", "--like", "a.json"]) == 2
     assert "is no record" in capsys.readouterr().err
+
+
+def test_causal_wan_joins_and_replays(small_wan, capsys):
+    write_video("clip.mp4", MovingScene("red", "circle", "right", 14, 30).draw(11), 16)
+    command = ["generate", PROMPT, "--video", "clip.mp4", "--join", *small_wan.overrides, "seconds=0.5"]
+    assert main([*command, "guidance_scale=5"]) == 2
+    assert "distilled in" in capsys.readouterr().err
+    assert main(command) == 0
+    assert len(list(iter_video("out.mp4"))) == 11 + 8
+    assert set(json.loads(Path("out.mp4.json").read_bytes())["weights"]) == {"denoiser", "text_encoder", "vae"}
+    assert main(["generate", "--like", "out.mp4.json", "-o", "again.mp4"]) == 0
+    assert Path("again.mp4").read_bytes() == Path("out.mp4").read_bytes()

@@ -5,6 +5,7 @@ import pytest
 import inference
 from inference import InputError, MagiflowWarning
 from inference.config.compose import compose, instantiate
+from inference.kv.compressor import Native
 from inference.kv.eviction import Evicting
 
 
@@ -47,6 +48,8 @@ def test_between_a_preset_and_a_group_the_later_choice_wins(overrides, same_as):
         ("seed=0,1", "--batch"),
         ("seed=range(3)", "--batch"),
         ("reuse=none,teacache", "magiflow sweep"),
+        ("size=0x0", "480p"),
+        ("~kv._target_", "has no _target_"),
         ("size=big", "480p"),
         ("seconds=nan", "above 0"),
         ("fps=1/0", "no frame rate"),
@@ -107,3 +110,8 @@ def test_a_setting_that_cannot_act_gives_a_warning(overrides, key):
 def test_an_absurd_budget_is_refused():
     with pytest.raises(InputError, match=r"kv\.budget"):
         inference.load("kv=window", "kv.budget=1e30").check("a red circle moves right")
+
+
+def test_a_number_in_quotes_is_that_number():
+    assert instantiate(compose(["reuse=forecast", "reuse.damping='0.5'"]).reuse).damping == 0.5
+    assert instantiate(compose(["kv.bits='4'", "kv.offload='true'"]).kv) == Native(bits=4, offload=True)
