@@ -16,14 +16,14 @@ PROMPT = "a red circle moves right"
 
 
 def main() -> None:
-    tensors, generator = {}, torch.Generator().manual_seed(0)
+    nano = inference.load("device=cpu", "progress=false")
+    geometry, rows = nano.settings.geometry, nano.encode_prompts([PROMPT])[0][None]
+    prefix = nano(prompt_embeds=rows, num_frames=16, output_type="latent").latents.half()
+    noise = torch.randn(1, *geometry.latent_shape(8), generator=torch.Generator().manual_seed(0)).half()
+    given = {"prompt_embeds": rows, "prefix_latents": prefix, "latents": noise}
+    tensors = dict(given)
     for index, (name, overrides) in enumerate(OVERRIDES.items()):
-        pipe = inference.load(*overrides, "device=cpu", "progress=false")
-        geometry = pipe.settings.geometry
-        tensors["prompt_embeds"] = rows = pipe.encode_prompts([PROMPT])[0][None]
-        shape = geometry.latent_shape(geometry.latent_frames(pipe.settings.num_frames))
-        tensors[f"{name}.noise"] = noise = torch.randn(1, *shape, generator=generator).half()
-        out = pipe(prompt_embeds=rows, latents=noise.float())
+        out = nano.variant(*overrides)(**{key: tensor.float() for key, tensor in given.items()})
         tensors[f"{name}.latents"] = out.latents
         if index == 0:
             tensors[f"{name}.frames"] = torch.tensor(out.frames[: geometry.chunk_pixel_frames])

@@ -18,6 +18,8 @@ class SageAttention:
     """Lossy: queries and keys are rounded to INT8, and on Ada and later cards the values to FP8."""
 
     takes_bias = False
+    tolerance = 0.06
+    """The relative error that `magiflow check` allows it."""
     least_generation = AMPERE
 
     def __init__(self) -> None:

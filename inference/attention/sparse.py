@@ -92,6 +92,11 @@ class Sparse:
     tile: int | None = None
     """The keys in a tile. By default the power of two below the root of a chunk's tokens: 64 of 12,150."""
 
+    @property
+    def tolerance(self) -> float:
+        """The relative error that `magiflow check` allows its small cases."""
+        return 0.3 * (1 - self.keep)
+
     def __post_init__(self) -> None:
         valid = isinstance(self.keep, int | float) and not isinstance(self.keep, bool) and 0 <= self.keep <= 1
         require(valid, f"attention.keep={self.keep} must be a share from 0 to 1, such as 0.25.")

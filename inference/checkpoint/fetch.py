@@ -15,7 +15,7 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers
 from torch.hub import download_url_to_file
 
-from inference.checkpoint.locate import at_hand, hub_cache, known_commit, storage
+from inference.checkpoint.downloaded import at_hand, hub_cache, known_commit, storage
 from inference.core.remote import HubFiles, Remote, WebFile
 from inference.core.units import gigabytes
 from inference.errors import InputError, require

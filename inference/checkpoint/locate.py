@@ -1,11 +1,10 @@
-"""Where weights are: a folder, the built-in model, or the hub's cache. Nothing here uses the network but `download`."""
+"""Where weights are: a folder, the built-in model, or the hub, of which only the needed files are fetched."""
 
-import hashlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from inference.core.remote import HUB, HubFiles, Remote, WebFile
+from inference.checkpoint.downloaded import at_hand
+from inference.core.remote import HUB, HubFiles, Remote
 from inference.core.resources import bundled
 from inference.errors import InputError
 
@@ -22,43 +21,6 @@ def local(location: str, key: str) -> Path:
     if not path.exists():
         raise InputError(f"{path} does not exist. Correct {key}.")
     return path
-
-
-def hub_cache() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE).expanduser()
-
-
-def storage(files: HubFiles) -> Path:
-    """The repository's part of the hub's cache, with its `blobs`, `refs` and `snapshots`."""
-    return hub_cache() / f"models--{files.repository.replace('/', '--')}"
-
-
-def known_commit(files: HubFiles) -> str | None:
-    """What the revision stood for when it was last fetched."""
-    if re.fullmatch("[0-9a-f]{40}", files.revision):
-        return files.revision
-    ref = storage(files) / "refs" / files.revision
-    return ref.read_text().strip() if ref.is_file() else None
-
-
-def _is_whole(folder: Path, names: Sequence[str]) -> bool:
-    from inference.checkpoint.files import shard_names
-
-    matches = [[path for path in folder.glob(name) if path.is_file()] for name in names]
-    indexes = (path for paths in matches for path in paths if path.name.endswith(".index.json"))
-    return all(matches) and all((folder / shard).is_file() for index in indexes for shard in shard_names(index))
-
-
-def at_hand(remote: Remote) -> Path | None:
-    """The folder, or the file, if all of it has been downloaded."""
-    if isinstance(remote, WebFile):
-        sound = remote.path.is_file() and hashlib.sha256(remote.path.read_bytes()).hexdigest() == remote.sha256
-        return remote.path if sound else None
-    commit = known_commit(remote)
-    folder = storage(remote) / "snapshots" / (commit or "") / remote.folder
-    return folder if commit and _is_whole(folder, remote.names) else None
 
 
 def fetched(remote: Remote) -> Path:

@@ -68,10 +68,13 @@ class CachedEncoder:
         self._folder = self._folder or self.locate(self.path)
         return self._folder
 
-    @staticmethod
-    def stays_mapped(settings: Settings) -> bool:
-        """The releases' files are fp32."""
-        return bool(settings.model.text_encoder.get("dtype", "float32") == "float32")
+    @classmethod
+    def stays_mapped(cls, settings: Settings) -> bool:
+        """The releases' files are fp32, and a local config.json tells if its own are not."""
+        path = settings.model.text_encoder["path"]
+        config = {} if is_remote(path) else read_json(cls.locate(path) / "config.json")
+        stored = config.get("dtype") or config.get("torch_dtype") or "float32"
+        return bool(settings.model.text_encoder.get("dtype", "float32") == stored)
 
     @classmethod
     def footprint(cls, settings: Settings) -> int:

@@ -3,9 +3,10 @@
 import argparse
 import warnings
 
+from inference.cli.plan import settings_from
 from inference.core.remote import HubFiles
 from inference.core.units import gigabytes
-from inference.errors import MagiflowWarning, require
+from inference.errors import MagiflowWarning
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,17 +15,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from inference.config.compose import compose
-
-    for override in args.overrides:
-        require("=" in override or override.startswith("~"), f"{override!r} is no override. Try model={override}.")
+    settings = settings_from(args.overrides, "download")
     # The machine that downloads need not have the GPU that is named for the text encoder.
-    settings = compose(args.overrides)
     if "device" in settings.model.text_encoder:
         settings.model.text_encoder["device"] = "cpu"
 
+    from inference.checkpoint.downloaded import at_hand
     from inference.checkpoint.fetch import UnreachableError, fetch
-    from inference.checkpoint.locate import at_hand, fetched
+    from inference.checkpoint.locate import fetched
     from inference.engine.files import Files
     from inference.engine.stage_cache import StageCache
 

@@ -14,7 +14,7 @@ EXAMPLES = {
     ),
     "check": ("", "model=magi_4.5b_distill"),
     "download": ("model=magi_4.5b_distill",),
-    "plan": ("model=magi_4.5b_distill --memory 24", "model=magi_24b_distill quant=int4 size=480p --start image"),
+    "plan": ("model=magi_4.5b_distill --card rtx4090", "model=magi_24b_distill quant=int4 size=480p --start image"),
     "sweep": ("--prompts prompts.txt -o runs/reuse preset=fast,balanced", "--recall 8 kv=window,novelty"),
     "report": ("runs/reuse", "runs/reuse --metric ssim --cost seconds --setting 'preset=*'"),
     "compare": ("exact.mp4 fast.mp4", "exact.mp4 fast.mp4 --json"),

@@ -14,6 +14,7 @@ from inference.errors import InputError, MagiflowWarning
 COMMANDS = (
     ("generate", "Generate a video from a prompt, with or without an image or a video to continue."),
     ("plan", "Estimate memory, work and time for some settings, without loading any weights."),
+    ("check", "Test this machine's arithmetic with some settings, and predict the video's time."),
     ("download", "Fetch and check every file that some settings need, for use offline."),
     ("sweep", "Measure the quality and cost of many settings, and write a report."),
     ("report", "Build a sweep's page, tables and plots again, without generating."),

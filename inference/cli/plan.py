@@ -1,16 +1,21 @@
-"""Estimate memory and work for some settings, without loading any weights."""
+"""Estimate memory, work and time for some settings, without loading any weights."""
 
 import argparse
 import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from inference.core.settings import Settings
 from inference.errors import require, require_whole
+from inference.planning.cards import CARDS, card_named
 
 GIB = 2**30
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="generate's, such as model=magi_4.5b_distill")
+    parser.add_argument("--card", metavar="NAME", help=f"also estimate the time on one of {', '.join(CARDS)}")
     parser.add_argument("--memory", type=float, metavar="GB", help="the card's memory as it is sold, such as 24")
     parser.add_argument("--host-memory", type=float, metavar="GB", help="the machine's memory, such as 32")
     parser.add_argument("--gpus", type=int, default=1, metavar="N", help="the ranks of parallel=context")
@@ -28,45 +33,56 @@ def _check(args: argparse.Namespace, settings: Settings) -> None:
         f"--gpus {args.gpus} needs parallel=context, or only one GPU is used. Add it.",
     )
     require(
-        args.memory is None or settings.device != "cpu",
-        "--memory is a card's, and device=cpu uses none. Give --host-memory.",
+        re.fullmatch(r"auto|(cpu|cuda|mps)(:\d+)?", settings.device),
+        f"device={settings.device} cannot be planned for. Use auto, cpu, cuda or mps.",
+    )
+    require(
+        (args.memory is None and args.card is None) or settings.device.startswith(("auto", "cuda")),
+        f"--memory and --card are a card's, and device={settings.device} uses none. Give --host-memory.",
     )
 
 
-def run(args: argparse.Namespace) -> None:
-    from inference.config.compose import compose, instantiate
+def settings_from(overrides: Sequence[str], command: str) -> Settings:
+    """For a command that takes `generate`'s overrides, and no prompt."""
+    from inference.config.compose import compose
 
-    for override in args.overrides:
-        require("=" in override or override.startswith("~"), f"{override!r} is no override. plan takes no prompt.")
-    settings = compose(args.overrides)
+    for override in overrides:
+        require(
+            "=" in override or override.startswith("~"),
+            f"{override!r} is no override. {command} takes no prompt: write key=value, such as model=nano.",
+        )
+    return compose(overrides)
+
+
+def run(args: argparse.Namespace) -> None:
+    card = None if args.card is None else card_named(args.card)
+    settings = settings_from(args.overrides, "plan")
     _check(args, settings)
 
     import torch
 
+    from inference.parallel.devices import choose_device, why_no_gpu
     from inference.planning.check import Machine, this_machine
-    from inference.planning.job import Job
+    from inference.planning.job import Job, job_for, on_device
     from inference.planning.report import describe
 
-    prefix = {
-        "text": 0,
-        "image": 1,
-        "video": settings.geometry.latent_frames(settings.family.usable_prefix(settings.prefix_frames)),
-    }[args.start]
-    on_gpu = settings.device != "cpu"
-    job = Job(
-        settings,
-        instantiate(settings.reuse),
-        instantiate(settings.kv),
-        chunks=settings.chunks_from(prefix if args.start == "video" else 0),
-        prefix=prefix,
-        prompt_rows=args.prompt_tokens,
-        uses_vae=True,
-        on_gpu=on_gpu,
-        ranks=args.gpus,
-    )
-    machine: Machine | None = None
-    if args.memory or args.host_memory:
-        machine = Machine((args.memory or math.inf) * GIB, (args.host_memory or math.inf) * GIB)
-    elif not on_gpu or torch.cuda.is_available():
-        machine = this_machine(torch.device("cuda" if on_gpu else "cpu"))
-    print(describe(job, machine))
+    machine, on_card = None, settings.device.startswith(("auto", "cuda"))
+    device = None if on_card else torch.device(settings.device)
+    if card or args.memory or args.host_memory:
+        gpu = args.memory or (card.gibibytes if card else math.inf)
+        machine = Machine(gpu * GIB, (args.host_memory or math.inf) * GIB)
+    elif device or not why_no_gpu():
+        device = device or choose_device(settings.device)
+        machine = this_machine(device)
+
+    def replan(more: Sequence[str]) -> Job:
+        """A new choice for a group drops the overrides inside that group."""
+        inside = tuple(f"{override.partition('=')[0]}." for override in more)
+        kept = [override for override in args.overrides if not override.lstrip("+~").startswith(inside)]
+        job = job_for(settings_from([*kept, *more], "plan") if more else settings, args.start)
+        job = replace(
+            job, prompt_rows=args.prompt_tokens, ranks=args.gpus, capability=card.capability if card else None
+        )
+        return on_device(job, device) if device else job
+
+    print(describe(replan, machine, card))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from inference.checkpoint.locate import at_hand, known_commit
+from inference.checkpoint.downloaded import at_hand, known_commit
 from inference.config.compose import target_of
 from inference.core.remote import HubFiles, Remote
 from inference.core.settings import Settings

@@ -7,6 +7,7 @@ from functools import reduce
 from itertools import combinations
 from typing import Any
 
+from inference.core.settings import DTYPES
 from inference.errors import InputError
 from inference.kv.compressor import Native
 from inference.planning.job import Job
@@ -76,8 +77,9 @@ def changes(job: Job, work: Work) -> Iterator[Change]:
         yield _stage("vae", "tile_batch", 1, same_video=True)
     if model.text_encoder.get("device", "cpu") != "cpu":
         yield _stage("text_encoder", "device", "cpu", same_video=True)
-    if model.text_encoder.get("dtype") == "float32":
-        yield _stage("text_encoder", "dtype", "bfloat16", same_video=False)
+    for dtype in DTYPES:  # fp32 is the smaller where it is what the files hold, since they then stay mapped
+        if model.text_encoder.get("dtype", dtype) != dtype:
+            yield _stage("text_encoder", "dtype", dtype, same_video=False)
     if work.history_chunks and job.kv.bits is None:
         yield Change("kv.bits=4", lambda job: _with_kv(job, bits=4))
     if not model.stored_scheme and settings.quant["scheme"] == "none":

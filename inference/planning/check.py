@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import NamedTuple
 
 import psutil
@@ -27,11 +28,12 @@ class Machine(NamedTuple):
 
 
 def this_machine(device: torch.device) -> Machine:
-    gpu = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    """A GPU that is not CUDA's has no limit of its own: its memory counts as the host's."""
+    gpu = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else inf
     return Machine(gpu, psutil.virtual_memory().total + psutil.swap_memory().total)
 
 
-def _ways_to_fit(job: Job, work: Work, machine: Machine) -> str:
+def ways_to_fit(job: Job, work: Work, machine: Machine) -> str:
     options = [" ".join(option.overrides) for option in options_that_fit(job, work, machine.fits)]
     ways = f"It fits with one of: {'; '.join(options)}." if options else "Choose a smaller size or model."
     return ways + (" pipe.stream(...) does not hold all the frames." if job.keeps_frames else "")
@@ -45,7 +47,7 @@ def check_fits(job: Job, machine: Machine) -> None:
     on_host = memory.host > machine.host
     where, needed, has = ("host", memory.host, machine.host) if on_host else ("GPU", memory.gpu, machine.gpu)
     problem = f"These settings need about {gigabytes(needed)} of {where} memory, and there are {gigabytes(has)}"
-    ways = _ways_to_fit(job, work, machine)
+    ways = ways_to_fit(job, work, machine)
     if needed > has:
         raise InputError(f"{problem}. {ways} `magiflow plan` has the details; check_memory=false tries anyway.")
     warnings.warn(f"{problem}, which leaves little for CUDA itself. {ways}", MagiflowWarning, stacklevel=2)

@@ -1,8 +1,10 @@
 """A generation as the planner sees it: sizes and choices, without weights or inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+import torch
 
 from inference.config.compose import instantiate, target_of
 from inference.core.schedule import Schedule, Timeline
@@ -82,3 +84,17 @@ def check_reuse(settings: Settings, reuse: ReusePolicy) -> None:
         f"{type(reuse).__name__} skips steps, and {settings.model.name} adds fresh noise at each, so "
         "nothing can stand in for one. Use reuse=none, or fewer steps.",
     )
+
+
+def job_for(settings: Settings, start: str = "text") -> Job:
+    """What `generate` would do on some GPU, starting from text, an image or a video."""
+    prefix = int(start == "image")
+    if start == "video":
+        prefix = settings.geometry.latent_frames(settings.family.usable_prefix(settings.prefix_frames))
+    chunks = settings.chunks_from(prefix if start == "video" else 0)
+    return Job(settings, instantiate(settings.reuse), instantiate(settings.kv), chunks, prefix, uses_vae=True)
+
+
+def on_device(job: Job, device: torch.device) -> Job:
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    return replace(job, on_gpu=device.type != "cpu", shares_memory=device.type == "mps", capability=capability)

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from inference.core.coders import CodecFootprint
 from inference.planning.activations import head_share, layer_kv_bytes, step_bytes
 from inference.planning.job import Job
-from inference.planning.weights import dit_bytes, text_encoder_bytes, vae_footprint
+from inference.planning.weights import (
+    dit_bytes,
+    mapped_dit_bytes,
+    text_encoder_bytes,
+    text_encoder_stays_mapped,
+    vae_footprint,
+)
 from inference.planning.work import Work
 
 RUNTIME_BYTES = 400_000_000
@@ -37,7 +43,7 @@ class Memory:
     gpu: int
     """The peak of tensors on the GPU; 0 for a run on the CPU."""
     host: int
-    """The peak in host memory, of all ranks together."""
+    """The peak in host memory, of all ranks together. Files that are mapped and read only once do not count."""
 
 
 def usable(card_bytes: float) -> float:
@@ -58,22 +64,37 @@ def estimate_memory(job: Job, work: Work) -> Memory:
         vae.scratch,
     )
     frames = 2 * settings.num_frames * settings.height * settings.width * 3 * job.keeps_frames
-    kept_text = text if model.text_encoder.get("keep_loaded") else 0
+    text_on_gpu, keeps_text = (
+        model.text_encoder.get("device", "cpu") != "cpu",
+        bool(model.text_encoder.get("keep_loaded")),
+    )
+    gpu_text, host_text = text * text_on_gpu, 0 if text_on_gpu or text_encoder_stays_mapped(settings) else text
+
+    def peak(encoding: int, weights: int, later: int) -> int:
+        """The text encoder runs first, and is freed before the DiT loads."""
+        return max(encoding + weights * job.denoiser_loaded, encoding * keeps_text + weights + later)
 
     # The decoder stays from the first finished chunk on. A chunk is decoded between steps, beside the K/V.
     sampling = decoder + in_flight + tables + max(step, decoding)
-    moved = gpu = 0
     if job.on_gpu:
         streamed = sum(dit.layers) if settings.offload else 0
         fetched = LAYERS_ON_GPU * max(dit.layers) if settings.offload else 0
         parked = history if job.kv.offload else 0
         history_here = history - parked + LAYERS_ON_GPU * parked // settings.geometry.layers
-        gpu_text, gpu_kept = (text, kept_text) if model.text_encoder.get("device", "cpu") != "cpu" else (0, 0)
-        moved = streamed + parked
-        gpu = dit.total - streamed + max(gpu_text, gpu_kept + fetched + history_here + sampling)
-        always = job.ranks * (CUDA_RUNTIME_BYTES + streamed + fetched)
-        host = always + max(text - gpu_text, kept_text - gpu_kept + job.ranks * (PINNED * parked + encoder + frames))
+        moved, runtime = streamed + parked, RUNTIME_BYTES if job.shares_memory else CUDA_RUNTIME_BYTES
+        gpu = peak(gpu_text, dit.total - streamed, fetched + history_here + sampling)
+        held, working = streamed + fetched, PINNED * parked + encoder + frames
+        if job.shares_memory:
+            held, working = held + dit.total - streamed, working + gpu - (dit.total - streamed)
     else:
-        later = kept_text + job.ranks * (encoder + history + sampling + frames)
-        host = job.ranks * (RUNTIME_BYTES + dit.total) + max(text, later)
+        gpu, moved, runtime = 0, 0, RUNTIME_BYTES
+        held, working = dit.total, encoder + history + sampling + frames
+    host = job.ranks * runtime + peak(host_text, job.ranks * held, job.ranks * working)
     return Memory(dit.total, text, decoder + encoder, history, in_flight, tables + step, decoding, moved, gpu, host)
+
+
+def unpageable(job: Job, memory: Memory) -> int:
+    """The part of a run's `host` on the CPU that the system cannot drop, and read from its file again."""
+    settings = job.settings
+    encoding = RUNTIME_BYTES + (0 if text_encoder_stays_mapped(settings) else memory.text_encoder)
+    return max(encoding, memory.host - job.ranks * mapped_dit_bytes(settings) * (memory.host > encoding))

@@ -1,13 +1,17 @@
 """A plan as text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import inf
 
-from inference.core.units import gigabytes
+from inference.core.units import duration, gigabytes
 from inference.planning.advice import options_that_fit
+from inference.planning.cards import Card
 from inference.planning.check import Machine
+from inference.planning.faster import Replan, faster_options, seconds_on
 from inference.planning.job import Job
-from inference.planning.memory import Memory, estimate_memory, usable
+from inference.planning.memory import Memory, estimate_memory, unpageable, usable
+from inference.planning.timing import card_rates, estimate_time
+from inference.planning.weights import text_encoder_stays_mapped
 from inference.planning.work import Work, count_work
 
 
@@ -33,6 +37,7 @@ def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     precision = settings.model.dtype if scheme == "none" else scheme
     parked = "in host memory" if job.on_gpu and job.kv.offload else ""
     text = f"{encoder.get('dtype')} on {encoder.get('device')}" + ("" if encoder.get("keep_loaded") else ", then freed")
+    text += "; mapped, so it need not fit" * (encoder.get("device") == "cpu" and text_encoder_stays_mapped(settings))
     yield "Memory" + (f", for each of {job.ranks} ranks" if job.ranks > 1 else "")
     yield _row("DiT weights", gigabytes(memory.dit), precision + (", streamed" if settings.offload else ""))
     yield _row("T5 weights", gigabytes(memory.text_encoder), text if memory.text_encoder else "not counted")
@@ -45,11 +50,39 @@ def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
         yield _row("moved to the GPU", gigabytes(memory.moved), f"at most, in each of {work.passes:,} steps")
     yield "Peak"
     if job.on_gpu:
-        yield _row("GPU", gigabytes(memory.gpu), "tensors only")
+        yield _row("GPU", gigabytes(memory.gpu), "a part of the host's" if job.shares_memory else "tensors only")
     yield _row("host", gigabytes(memory.host), "all ranks together" if job.ranks > 1 else "")
+    if not job.on_gpu:
+        yield _row("of that, unpageable", gigabytes(unpageable(job, memory)), "the rest is views of the DiT's files")
 
 
-def _verdict(job: Job, work: Work, memory: Memory, machine: Machine) -> Iterator[str]:
+def _effect(same_video: bool) -> str:
+    return "same video" if same_video else "changes the video"
+
+
+def _time(job: Job, card: Card) -> Iterator[str]:
+    time = estimate_time(job, card_rates(job, card))
+    yield f"Time on the {card.name}: an estimate from its data sheet, not a measurement"
+    yield _row("denoising", duration(time.denoising))
+    yield _row("decoding", duration(time.decoding))
+    yield _row("in all", duration(time.total), "without loading and compiling")
+
+
+def _faster(job: Job, machine: Machine, card: Card, replan: Replan) -> Iterator[str]:
+    options = faster_options(job, card, replan, machine.fits)
+    yield (
+        "Faster, by the same estimate:"
+        if options
+        else "No preset or precision would be faster. Fewer steps or pixels would."
+    )
+    width = max((len(" ".join(option.overrides)) for option in options), default=0)
+    for option in options:
+        yield f"  {' '.join(option.overrides):<{width}}  {duration(option.seconds):>10}  {_effect(option.same_video)}"
+
+
+def _verdict(
+    job: Job, work: Work, memory: Memory, machine: Machine, timed: Callable[[Sequence[str]], str]
+) -> Iterator[str]:
     limits = [f"a card with {gigabytes(max(0, usable(machine.gpu)))} for tensors"] if 0 < machine.gpu < inf else []
     limits += [f"{gigabytes(machine.host)} of host memory"] if machine.host < inf else []
     if machine.fits(memory):
@@ -62,18 +95,30 @@ def _verdict(job: Job, work: Work, memory: Memory, machine: Machine) -> Iterator
     width = max((len(" ".join(option.overrides)) for option in options), default=0)
     for option in options:
         gpu = f"GPU {gigabytes(option.memory.gpu):>8}  " if job.on_gpu else ""
-        effect = "same video" if option.same_video else "changes the video"
+        effect = timed(option.overrides) + _effect(option.same_video)
         yield f"  {' '.join(option.overrides):<{width}}  {gpu}host {gigabytes(option.memory.host):>8}  {effect}"
 
 
-def describe(job: Job, machine: Machine | None) -> str:
-    """With a machine, it also says whether the job fits, and what would make it."""
-    settings, work = job.settings, count_work(job)
-    memory = estimate_memory(job, work)
-    title = (
+def title(job: Job) -> str:
+    settings = job.settings
+    return (
         f"{settings.model.name} on {'GPU' if job.on_gpu else 'CPU'}: {settings.width}x{settings.height}, "
         f"{settings.num_frames:,} frames, {settings.num_inference_steps} steps, "
         f"{job.chunks:,} x {settings.chunk_tokens:,} tokens"
     )
-    verdict = _verdict(job, work, memory, machine) if machine else ()
-    return "\n".join([title, *_work(job, work), *_memory(job, work, memory), *verdict])
+
+
+def describe(replan: Replan, machine: Machine | None, card: Card | None = None) -> str:
+    """With a machine, it also says whether the job fits, and what would make it. With its card, how long it takes."""
+    job = replan(())
+    work = count_work(job)
+    memory = estimate_memory(job, work)
+
+    def timed(overrides: Sequence[str]) -> str:
+        return f"{duration(seconds_on(card, replan(overrides))):>10}  " if card else ""
+
+    lines = [title(job), *_work(job, work), *_memory(job, work, memory)]
+    lines += _time(job, card) if card else ()
+    lines += _verdict(job, work, memory, machine, timed) if machine else ()
+    lines += _faster(job, machine, card, replan) if card and machine and machine.fits(memory) else ()
+    return "\n".join(lines)

@@ -35,6 +35,26 @@ def text_encoder_bytes(settings: Settings) -> int:
     return encoder.footprint(settings) if hasattr(encoder, "footprint") else 0
 
 
+def text_encoder_stays_mapped(settings: Settings) -> bool:
+    encoder = target_of(settings.model.text_encoder)
+    return hasattr(encoder, "stays_mapped") and encoder.stays_mapped(settings)
+
+
+def mapped_dit_bytes(settings: Settings) -> int:
+    """What stays a view of the released files in host memory: the tensors that are not joined or converted."""
+    family, model, scheme = settings.family, settings.model, format_for(settings)
+    if family.layout is None or family.released_dtype != model.dtype:
+        return 0
+    copied = tuple(
+        f"{linear.name}."
+        for fused in family.layout.fused()
+        for linear in fused
+        if len(fused) > 1 or (scheme and scheme.covers(linear) and not model.stored_scheme)
+    )
+    specs = family.layout.tensors(getattr(torch, model.dtype), scheme)
+    return sum(spec.nbytes for spec in specs if spec.dtype != torch.float32 and not spec.name.startswith(copied))
+
+
 def vae_footprint(settings: Settings) -> CodecFootprint:
     vae = target_of(settings.model.vae)
     return vae.footprint(settings) if hasattr(vae, "footprint") else CodecFootprint()

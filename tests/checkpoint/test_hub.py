@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 
 import inference
 from inference import InputError
-from inference.checkpoint.locate import at_hand, fetched, known_commit
+from inference.checkpoint.downloaded import at_hand, known_commit
+from inference.checkpoint.locate import fetched
 from inference.cli.main import main
 from inference.config.compose import compose
 from inference.core.remote import HubFiles, WebFile
@@ -166,7 +167,7 @@ def test_a_branch_stays_until_it_is_updated_and_a_revision_pins(hub, release):
         ("model.root=hf://no/one", "does not offer"),
         ("model.vae.path=hf://some/one/elsewhere", "Correct model.vae.path"),
         ("model.weights=hf://", "no hub location"),
-        ("magi_4.5b_distill", "Try model=magi_4.5b_distill"),
+        ("magi_4.5b_distill", "write key=value"),
     ],
 )
 def test_bad_locations_are_named(hub, capsys, override, message):

@@ -66,8 +66,42 @@ def test_runs_are_those_of_generate(capsys, nano, start, prefix):
         ("--memory 8 device=cpu", "--host-memory"),
         ("height=100", "multiple of 16"),
         ("fox", "no prompt"),
+        ("--card gtx1", "Choose from t4"),
+        ("--card t4 device=cpu", "uses none"),
+        ("device=gpu", "cannot be planned"),
     ],
 )
 def test_bad_arguments_are_named(capsys, arguments, message):
     assert main(["plan", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_card_adds_time_and_what_is_faster(capsys):
+    text = plan(capsys, "model=magi_4.5b_distill --card RTX4090")
+    assert "an estimate from its data sheet" in text
+    assert "It fits a card with 23.9 GB" in text
+    assert 7 < float(figure(text, "denoising").removesuffix(" min")) < 14  # 69 PFLOP at 165 TFLOP/s are 7 minutes
+    assert re.search(r"^  preset=fast .* changes the video$", text, re.MULTILINE)
+    assert re.search(r"^  quant=int8 preset=\w+ ", text, re.MULTILINE)
+
+
+def test_what_would_make_it_fit_a_card_is_timed_too(capsys):
+    text = plan(capsys, "model=magi_4.5b_distill --card rtx3060")
+    assert re.search(r"^  offload=true .* \d+ min  same video$", text, re.MULTILINE)
+
+
+def test_a_mapped_t5_does_not_count_and_a_converted_one_does(capsys):
+    assert "It fits" in plan(capsys, "model=magi_4.5b_distill --host-memory 8")
+    text = plan(capsys, "model=magi_4.5b_distill model.text_encoder.dtype=bfloat16 --host-memory 8")
+    assert figure(text, "host") == "11.5 GB"
+    assert "\n  model.text_encoder.dtype=float32 " in text
+
+
+def test_a_mac_has_one_pool(capsys):
+    card, mac = (plan(capsys, f"model=magi_4.5b_distill {device} --host-memory 8") for device in ("", "device=mps"))
+    assert gb(mac, "host") == pytest.approx(gb(card, "GPU") + 0.4, abs=0.11)
+    assert "It does not fit" in mac
+
+
+def gb(text, name):
+    return float(figure(text, name).removesuffix(" GB"))

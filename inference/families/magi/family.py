@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from inference.checkpoint.downloaded import at_hand
 from inference.checkpoint.files import TensorFiles
-from inference.checkpoint.locate import at_hand
 from inference.core.case import CheckCase
 from inference.core.cost import FP32, Cost
 from inference.core.family import Diffusion, Family, Inputs

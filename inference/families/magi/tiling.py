@@ -51,7 +51,7 @@ def _stitch(tiles: Sequence[Tensor], columns: int, scale: int, from_blended: boo
 
 
 class TiledVAE:
-    """Local files are checked at once. Weights load, or download, at first use, onto the input's device."""
+    """Local files are checked at once. Weights load at first use, onto the input's device."""
 
     def __init__(self, path: str, dtype: str = "float32", scale_factor: float = 0.18215, tile_batch: int = 4) -> None:
         require_choice("model.vae.dtype", dtype, DTYPES)
@@ -106,9 +106,10 @@ class TiledVAE:
 
     @property
     def network(self) -> ViTVAE:
+        """Its encoder is empty until something is encoded."""
         if not self._loaded:
             with torch.inference_mode(False):
-                self._loaded.append(load_vae(vae_folder(self.path), self.dtype))
+                self._loaded.append(load_vae(vae_folder(self.path), self.dtype, "decoder"))
         return self._loaded[0]
 
     def fusable(self) -> Iterator[nn.Module]:
@@ -142,6 +143,9 @@ class TiledVAE:
 
     @torch.no_grad()
     def encode(self, frames: Tensor) -> Tensor:
+        if next(self.network.encoder.parameters()).is_meta:
+            with torch.inference_mode(False):
+                self.network.encoder = load_vae(vae_folder(self.path), self.dtype, "encoder").encoder
         encoder = self.network.encoder.to(frames.device)
         if len(frames) == 1:
             frames = frames.expand(TIME_FACTOR, -1, -1, -1)

@@ -38,7 +38,9 @@ def open_vae(folder: Path) -> tuple[ViTVAE, TensorFiles]:
     return vae, files
 
 
-def load_vae(folder: Path, dtype: torch.dtype) -> ViTVAE:
+def load_vae(folder: Path, dtype: torch.dtype, half: str = "") -> ViTVAE:
+    """Given "encoder" or "decoder", the other half stays empty."""
     vae, files = open_vae(folder)
-    vae.requires_grad_(False).load_state_dict({name: files.read(name, dtype) for name in files.stored}, assign=True)
+    state = {name: files.read(name, dtype) for name in files.stored if name.startswith(half)}
+    vae.requires_grad_(False).load_state_dict(state, assign=True, strict=not half)
     return vae.eval()

@@ -1,0 +1,92 @@
+"""A job's time from its counted work and a device's rates, which a data sheet gives or `check` measures."""
+
+from math import inf
+from types import MappingProxyType
+from typing import NamedTuple
+
+from inference.core.coders import CodecFootprint
+from inference.core.products import AMPERE
+from inference.planning.cards import Card
+from inference.planning.fusing import fuses_decoder, fuses_dit
+from inference.planning.job import Job
+from inference.planning.memory import estimate_memory
+from inference.planning.weights import vae_footprint
+from inference.planning.work import count_work
+from inference.quant.formats import format_for
+
+PRODUCT_SHARE, ATTENTION_SHARE, TRAFFIC_SHARE = 0.7, 0.55, 0.75
+"""Of a data sheet's rates. These are assumptions, not measurements."""
+TRAFFIC = MappingProxyType({None: (5.0, 1.7), "fp8": (9.6, 1.7), "int8": (19, 2.2), "int4": (8, 2.0)})
+"""A layer's bytes outside products and attention, eager and compiled, over those of its linears' inputs and outputs.
+By `scripts/benchmark_traffic.py`."""
+THROUGH_FP16 = 7.5
+"""What converting adds to that on a card without bf16, where nothing is compiled."""
+WIDENED_FP8 = 1.0
+"""An allowance for widening FP8's weights and inputs, on a card without FP8 units."""
+
+
+class Rates(NamedTuple):
+    """FLOP/s, and then the seconds that each token spends outside the products and attention, and bytes a second."""
+
+    linears: float
+    attention: float
+    decoder: float
+    """Of the VAE's products."""
+    token_seconds: float
+    link: float = inf
+    """From host memory."""
+    decoder_seconds: float = 0
+    """What decoding a chunk spends besides."""
+
+
+class Time(NamedTuple):
+    """Seconds, without loading, compiling and encoding the inputs."""
+
+    denoising: float
+    decoding: float
+
+    @property
+    def total(self) -> float:
+        return self.denoising + self.decoding
+
+
+def _vae(job: Job) -> CodecFootprint:
+    return vae_footprint(job.settings) if job.uses_vae else CodecFootprint()
+
+
+def estimate_time(job: Job, rates: Rates) -> Time:
+    """Ranks are taken to share the work evenly, and offloading to go on while layers compute."""
+    work, vae = count_work(job), _vae(job)
+    computing = (work.flops - work.attention_flops) / rates.linears + work.attention_flops / rates.attention
+    computing += work.chunk_runs * job.settings.chunk_tokens * rates.token_seconds
+    fetching = work.passes * estimate_memory(job, work).moved / rates.link
+    chunk = (vae.flops - vae.attention_flops) / rates.decoder + vae.attention_flops / rates.attention
+    decoded = job.chunks - (0 if job.settings.geometry.causal_vae else job.schedule.prefix_chunks)
+    return Time(max(computing / job.ranks, fetching), decoded * (chunk + rates.decoder_seconds) / job.ranks)
+
+
+def _linear_bytes(job: Job) -> int:
+    """What a token's inputs to all the large linears, and their outputs, come to."""
+    layout, geometry = job.settings.family.layout, job.settings.geometry
+    fused = layout.fused([0]) if layout else ()
+    values = sum(parts[0].inputs + sum(part.outputs for part in parts) for parts in fused)
+    return values * geometry.layers * geometry.itemsize
+
+
+def card_rates(job: Job, card: Card) -> Rates:
+    settings, scheme = job.settings, format_for(job.settings)
+    name, bf16 = scheme.name if scheme else None, settings.model.dtype == "bfloat16"
+    plain = card.half if bf16 else card.fp32
+    products = {"fp8": card.fp8 or plain, "int8": card.int8}.get(name or "", plain)
+    decoder = card.fp32 if settings.model.vae.get("dtype") == "float32" else card.half
+    compiles, bandwidth = card.capability[0] >= AMPERE or not bf16, card.memory_rate * 1e9 * TRAFFIC_SHARE
+    traffic = TRAFFIC[name][compiles and fuses_dit(job)] + THROUGH_FP16 * (not compiles and name != "int8")
+    traffic += WIDENED_FP8 * (name == "fp8" and not card.fp8)
+    return Rates(
+        linears=products * 1e12 * PRODUCT_SHARE,
+        attention=plain * 1e12 * ATTENTION_SHARE,
+        decoder=decoder * 1e12 * PRODUCT_SHARE,
+        token_seconds=_linear_bytes(job) * traffic / bandwidth,
+        link=card.link_rate * 1e9 * TRAFFIC_SHARE,
+        decoder_seconds=0 if compiles and fuses_decoder(job) else _vae(job).spared_by_fusing / bandwidth,
+    )

@@ -1,0 +1,1 @@
+"""What `magiflow check` does: describe the machine, repeat stored results, and time a layer."""

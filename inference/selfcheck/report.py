@@ -1,0 +1,92 @@
+"""The report of `magiflow check`, a line at a time as it is known."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import chain
+
+import torch
+
+from inference.attention.choosing import check_attention, kernel_name
+from inference.config.compose import instantiate
+from inference.core.settings import Settings
+from inference.core.units import duration
+from inference.engine.compiling import Fusion, keep_kernels, obstacle
+from inference.engine.files import Files
+from inference.engine.stage_cache import StageCache
+from inference.parallel.single import OneProcess
+from inference.planning.fusing import fuses_decoder, fuses_dit
+from inference.planning.job import Job, job_for, on_device
+from inference.planning.report import title
+from inference.planning.timing import estimate_time
+from inference.quant.formats import format_for
+from inference.selfcheck.machine import Row, machine_rows, room_rows
+from inference.selfcheck.results import Result, attention_result, case_results, linear_result
+from inference.selfcheck.speed import measure
+
+
+def fusions_for(job: Job, device: torch.device) -> tuple[tuple[Fusion | None, Fusion | None], str]:
+    """What compiles the DiT and the decoder, if this job's would be compiled, and that in words."""
+    settings, wanted = job.settings, (fuses_dit(job), fuses_decoder(job))
+    strict = settings.compile is True
+    if not any(wanted) or not (strict or device.type == "cuda"):
+        return (None, None), "no"
+    if not strict and (reason := obstacle(device, settings.model.dtype)):
+        return (None, None), f"no: {reason}"
+    keep_kernels(settings.cache_dir)
+    dit, decoder = (Fusion(strict) if fuses else None for fuses in wanted)
+    return (dit, decoder), " and ".join(["the DiT"] * wanted[0] + ["the decoder"] * wanted[1])
+
+
+def _result_row(result: Result) -> Row:
+    if result.failure:
+        return result.name, f"FAILED: {result.failure}"
+    return result.name, f"{result.error:.1e}, of at most {result.tolerance:.1e}: {'right' if result.right else 'WRONG'}"
+
+
+def _time_rows(job: Job, device: torch.device, fusion: Fusion | None) -> Iterable[Row]:
+    try:
+        speed = measure(job, device, fusion)
+    except torch.OutOfMemoryError:
+        yield "one layer", "does not fit in the GPU's free memory"
+        return
+    if speed is None:
+        yield "one layer", f"cannot be timed: {job.settings.model.name} has no one-layer form"
+        return
+    rates, time = speed.rates, estimate_time(job, speed.rates)
+    yield "one layer", f"{duration(speed.run_seconds)} for a run of {speed.tokens:,} tokens, on random weights"
+    yield "rates", f"{rates.linears / 1e12:.3g} TFLOP/s in linears, {rates.attention / 1e12:.3g} in attention"
+    yield "the video", f"about {duration(time.total)}, of which {duration(time.decoding)} decoding"
+
+
+def check(settings: Settings, show: Callable[[str], object]) -> bool:
+    """Whether every result is right. It runs on one device, with PyTorch's denoiser, and downloads nothing."""
+
+    def section(heading: str, rows: Iterable[Row]) -> None:
+        show(heading)
+        for name, text in rows:
+            show(f"  {name:<16}  {text}")
+
+    device = OneProcess().start(settings)
+    job, scheme = on_device(job_for(settings), device), format_for(settings)
+    job.check()
+    show(title(job))
+    section("Machine", machine_rows(device))
+    attention = instantiate(settings.attention)
+    check_attention(attention, job.kv, settings.model.dtype, device)
+    Files(settings).check(StageCache())
+    (fusions, compiled), kernel = fusions_for(job, device), kernel_name(attention, device, settings.model.dtype)
+    precision = settings.model.dtype + (f", with {scheme.name} linears" if scheme else "")
+    section("In use", [("precision", precision), ("attention", kernel), ("compiled", compiled)])
+    section("Room", room_rows(job, device))
+    results: list[Result] = []
+    show("Relative error against known results")
+    kernels = (held(settings, device) for held in (attention_result, linear_result))
+    for result in chain(kernels, case_results(replace(settings, device=str(device)), fusions)):
+        results.append(result)
+        show("  {:<16}  {}".format(*_result_row(result)))
+    if wrong := [result.name for result in results if not result.right]:
+        show(f"Not right: {'; '.join(wrong)}. Try attention=sdpa, compile=false or quant=none, and report this.")
+        return False
+    section("Time, without loading and compiling", _time_rows(job, device, fusions[0]))
+    show("Every result is right.")
+    return True
