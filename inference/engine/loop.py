@@ -119,7 +119,8 @@ class Sampler:
         running: Running = {}
         for flight, choice in zip(flights, self.policy.choose(window), strict=True):
             chosen = _simplified(choice)
-            require(flight.step or chosen is True, f"{self.policy} skipped chunk {flight.chunk}'s first step.")
+            in_order = flight.step or chosen is True or self.policy.fixed_choice(0, self.clock) is False
+            require(in_order, f"{self.policy} skipped chunk {flight.chunk}'s first step.")
             if chosen is not False:
                 running[flight.chunk] = chosen.flatten().nonzero()[:, 0] if isinstance(chosen, Tensor) else None
                 self.tally.computed_steps.setdefault(flight.chunk, []).append(self.step)

@@ -42,7 +42,7 @@ class Forecast(ReusePolicy):
         steps, since, last = set(), 0, 0
         for stage, offsets in enumerate(self.offsets(clock)):
             for step in (stage * clock.stage_steps + offset for offset in offsets):
-                afresh = step % clock.stage_steps == 0 or any(last < jump <= step for jump in clock.jumps)
+                afresh = step % clock.stage_steps == offsets[0] or any(last < jump <= step for jump in clock.jumps)
                 since, last = 0 if afresh else since + 1, step
                 if since % self.guidance_every:
                     steps.add(step)
@@ -59,9 +59,13 @@ class Forecast(ReusePolicy):
         notes, step, latent = flight.notes, flight.step, flight.latent
         last = notes.get("last_run", 0)
         elapsed = clock.times[step] - clock.times[last]
-        if velocity is None:
+        if "velocity" not in notes:  # the chunk waits for its first run, which then makes up the way
+            if velocity is None:
+                return latent
+            latent, notes["slope"] = latent + clock.times[step] * velocity, 0.0
+        elif velocity is None:
             return latent + clock.size(step) * (notes["velocity"] + elapsed * notes["slope"])
-        if step == 0 or any(last < jump <= step for jump in clock.jumps):
+        elif any(last < jump <= step for jump in clock.jumps):
             notes["slope"] = 0.0
         else:
             slope = (velocity - notes["velocity"]) / elapsed

@@ -54,12 +54,12 @@ def resolve(plan: str | Plan, stages: int, stage_steps: int) -> Offsets:
                 1 <= entry <= stage_steps,
                 f"reuse.plan={plan} has a count of {entry}. A stage has {stage_steps} steps: use 1 to {stage_steps}.",
             )
-            among = offsets[0] if offsets and len(offsets[0]) >= entry else range(stage_steps)
+            among = offsets[0] if offsets and 0 in offsets[0] and len(offsets[0]) >= entry else range(stage_steps)
             offsets.insert(0, _spread(entry, stage_steps, among))
         else:
             require(
-                isinstance(entry, Sequence) and 0 in entry and all(step in range(stage_steps) for step in entry),
-                f"reuse.plan={plan} has the steps {entry}. List 0, and any others up to {stage_steps - 1}.",
+                isinstance(entry, Sequence) and entry and all(step in range(stage_steps) for step in entry),
+                f"reuse.plan={plan} has the steps {entry}. List one or more from 0 to {stage_steps - 1}.",
             )
             offsets.insert(0, tuple(sorted(set(entry))))
     return tuple(offsets)

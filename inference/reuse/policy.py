@@ -59,7 +59,7 @@ class ReusePolicy:
     """If off, the distilled models' alone run is dropped whatever `alone_run` says."""
 
     def choose(self, window: Window) -> list[Choice]:
-        """One choice for each flight. A chunk must be run at its step 0."""
+        """One choice for each flight. A chunk must be run at its step 0, unless `fixed_choice` says that it is not."""
         raise NotImplementedError
 
     def advance(self, flight: Flight, velocity: Tensor | None, clock: Clock) -> Tensor:

@@ -40,6 +40,10 @@ def test_skipped_steps_follow_the_damped_slope():
     assert travel(Forecast(damping=0.5), lambda t: t, {0, 8}) == pytest.approx(euler(bent))
 
 
+def test_a_late_first_run_makes_up_the_way():
+    assert travel(Forecast(), lambda t: 3.0, {3, 9}) == pytest.approx(3.0)
+
+
 def test_nothing_is_interpolated_across_a_jump_in_guidance():
     def jumping(t):
         return 7.5 if t < TIMES[12] else 1.0
@@ -80,7 +84,7 @@ def test_fast_is_nearer_to_exact_than_more_plain_steps_are(nano):
         ("reuse.plan=quick", "not known"),
         ("reuse.plan=[1,2]", "one entry for each of the 4 stages"),
         ("reuse.plan=[1,2,3,17]", "use 1 to 16"),
-        ("reuse.plan=[1,2,3,[4,8]]", "List 0"),
+        ("reuse.plan=[1,2,3,[4,16]]", "from 0 to 15"),
         ("reuse.damping=2", "from 0 to 1"),
     ],
 )
