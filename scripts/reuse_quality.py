@@ -1,116 +1,132 @@
-"""Each reuse policy on nano, beside the exact run and the fewest plain steps that take no fewer runs.
+"""Ways to do less work, beside the exact run and the plain way to save as much. It resumes if it is stopped.
 
-python -m scripts.reuse_quality [--pairs 36] [--plot FILE.png] [--method "OVERRIDE ..."] [OVERRIDE ...]
+python -m scripts.reuse_quality presets [--pairs 24] [--method "OVERRIDE ..."] [OVERRIDE ...]
+python -m scripts.reuse_quality curves --plot docs/images/reuse.png
+python -m scripts.reuse_quality guided|sparse
 """
 
-from dataclasses import dataclass
-from functools import cache
+import argparse
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
+from types import MappingProxyType
 
-import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 import inference
-from inference.engine.pipeline import Pipeline
-from inference.evaluation.metrics import psnr
-from inference.nano.checker import following
-from inference.nano.scenes import moving_captions
 from inference.planning.work import fewest_steps
-from scripts.timing import arguments, interval, print_table
+from scripts.timing import arguments, interval, print_row, print_table
+from scripts.trial import METRICS, Result, Trial, add_trial
 
-SETTINGS = ("num_frames=64", "num_inference_steps=64", "alone_run=false", "progress=false")
+SETTINGS = ("model=micro", "progress=false")
 FLOWCACHE = "reuse=flowcache"
-METHODS = (
-    "preset=balanced",
-    "preset=fast",
-    "reuse=forecast reuse.plan=[1,1,2,2]",
-    "reuse=forecast reuse.plan=[1,1,1,2]",
-    FLOWCACHE,
-    "reuse=flowcache reuse.threshold=0.01",
-    "reuse=teacache",
-    "reuse=motioncache",
+MOONSHOT = "preset=turbo reuse.plan=[[10],[10],[10],[10]] reuse.damping=0.5 attention.keep=0.125"
+PRESETS = ("preset=balanced", "preset=fast", "preset=turbo")
+CURVES = MappingProxyType(
+    {
+        "presets": PRESETS,
+        "forecast, as first released": ("reuse=forecast reuse.plan=balanced", "reuse=forecast reuse.plan=fast"),
+        "FlowCache": tuple(f"{FLOWCACHE} reuse.threshold={value}" for value in (0.01, 0.015, 0.03)),
+        "MotionCache": tuple(f"reuse=motioncache reuse.threshold={value}" for value in (0.0065, 0.015, 0.03)),
+        "TeaCache": ("reuse=teacache",),
+        "first block": tuple(f"reuse=first_block reuse.threshold={value}" for value in (0.05, 0.2)),
+        "plain steps": tuple(f"num_inference_steps={steps}" for steps in (32, 16, 12, 8, 4)),
+    }
 )
-TUNING_CAPTIONS = frozenset((7 * index + 3) % 72 for index in range(20))
-"""The presets were chosen on these, with seeds from 2000."""
+REACH = "model.sampler.noise2clean_kvrange"
+SPARSE = MappingProxyType(
+    {
+        "attention=sparse attention.keep=0.25": f"{REACH}=[2,2,2,2]",
+        "attention=sparse attention.keep=0.125": f"{REACH}=[1,1,2,2]",
+    }
+)
+"""Each with a shorter reach of about the same work."""
 
 
-@dataclass
-class Result:
-    runs: float
-    psnrs: list[float]
-    following: float
+def _costs(name: str, result: Result, exact: Result) -> list[str]:
+    fewer = (f"{exact.mean(cost) / result.mean(cost):.2f}" for cost in ("chunk_runs", "flops"))
+    return [name, f"{result.mean('chunk_runs'):.0f}", *fewer]
 
 
-class Trial:
-    """Each pair has its own caption and its own seed."""
+def beside_plain_steps(trial: Trial, methods: Sequence[str], metrics: tuple[str, ...]) -> None:
+    """Plain steps are the fewest that take no fewer runs and no fewer FLOPs."""
+    exact, job = trial.exact, trial.pipe.stream(trial.pairs[0][0]).job
+    plain: dict[int, Result] = {}
+    names = [f"{name.upper()} (worst)" for name in metrics]
+    versus = ["Over plain (steps)", *["Over FlowCache"] * (FLOWCACHE in methods)]
+    print_table(["Setting", "Runs", "Times fewer runs", "Times fewer FLOPs", *names, *versus], [])
+    print_row([*_costs("exact", exact, exact), *[""] * len(names + versus)])
 
-    def __init__(self, pipe: Pipeline, pairs: int) -> None:
-        unseen = [caption for index, caption in enumerate(moving_captions()) if index not in TUNING_CAPTIONS]
-        self.pipe, self.captions = pipe, np.resize(np.random.default_rng(0).permutation(unseen), pairs).tolist()
-        self.references: list[np.ndarray] = []
-        self.measure = cache(self._measure)
-        self.exact = self.measure("")
+    def row(name: str, result: Result, gains: Sequence[str]) -> None:
+        quality = [result.quality(metric, 3 if metric == "ssim" else 1) for metric in metrics]
+        print_row([*_costs(name, result, exact), *quality, *gains, *[""] * (len(versus) - len(gains))])
 
-    def _measure(self, method: str) -> Result:
-        variant = self.pipe.variant(*method.split())
-        outputs = [variant(caption, seed=seed) for seed, caption in enumerate(self.captions)]
-        videos = [np.asarray(output.frames) for output in outputs]
-        self.references = self.references or videos
-        return Result(
-            fmean(output.stats["chunk_runs"] for output in outputs),
-            list(map(psnr, videos, self.references)),
-            fmean(following(video, caption) or 0 for video, caption in zip(videos, self.captions, strict=True)),
-        )
+    for method in methods:
+        result, gains = trial.measure(method, metrics), []
+        steps = fewest_steps(job, result.mean("chunk_runs"), result.mean("flops"))
+        if method != FLOWCACHE and steps is not None:
+            plain[steps] = trial.measure(f"num_inference_steps={steps}", metrics)
+            gains.append(f"{interval(result.each('psnr'), plain[steps].each('psnr'))} ({steps})")
+            if FLOWCACHE in methods:
+                gains.append(interval(result.each("psnr"), trial.measure(FLOWCACHE, metrics).each("psnr")))
+        row(f"`{method}`", result, gains)
+    for steps, result in sorted(plain.items()):
+        row(f"{steps} plain steps", result, [])
 
 
-def plot(methods: dict[str, Result], plain: dict[int, Result], exact: Result, path: Path) -> None:
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
+def curves(trial: Trial, path: Path | None) -> None:
+    exact, figure = trial.exact, Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
-    runs, means = zip(*((result.runs, fmean(result.psnrs)) for _, result in sorted(plain.items())), strict=True)
-    axes.plot(runs, means, "x--", color="grey", label="fewer plain steps")
-    for index, (method, result) in enumerate(methods.items()):
-        marker = "o" if "forecast" in method or "preset" in method else "s"
-        axes.plot(result.runs, fmean(result.psnrs), marker, color=f"C{index}", markersize=9, label=method)
-    axes.axvline(exact.runs, color="black", linestyle=":", label="the exact run's cost")
-    axes.set(xscale="log", xlabel="Chunk runs", ylabel="Mean PSNR against the exact run, dB")
-    axes.set_xticks([round(exact.runs / 2**power) for power in range(4)])
-    axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    print_table(["Setting", "Runs", "Times fewer runs", "Times fewer FLOPs", "PSNR (worst)"], [])
+    for name, methods in CURVES.items():
+        points = []
+        for method in methods:
+            result = trial.measure(method)
+            print_row([*_costs(f"`{method}`", result, exact), result.quality()])
+            points.append((exact.mean("flops") / result.mean("flops"), result.mean("psnr")))
+        style = {"fmt": "x--", "color": "grey"} if name == "plain steps" else {"fmt": "o-"}
+        axes.errorbar(*zip(*points, strict=True), label=name, **style)
+    axes.set(xscale="log", xlabel="Times fewer FLOPs", ylabel="Mean PSNR against the exact run, dB")
+    axes.set_xticks([1, 2, 4, 8, 16], list(map(str, [1, 2, 4, 8, 16])))
+    axes.minorticks_off()
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False)
-    figure.savefig(path, dpi=110)
+    if path:
+        figure.savefig(path, dpi=110)
+
+
+def sparse(trial: Trial) -> None:
+    def self_attention(method: str) -> int:
+        generation = trial.pipe.variant(*method.split()).stream(trial.pairs[0][0])
+        list(generation.latents())
+        return generation.sampler.tally.attended_pairs
+
+    dense = self_attention("")
+    print_table(["Setting", "Self-attention's work", "PSNR (worst)", "Over the shorter reach"], [])
+    for both in SPARSE.items():
+        ours, shorter = map(trial.measure, both)
+        gain = interval(ours.each("psnr"), shorter.each("psnr"))
+        for method, result, over in zip(both, (ours, shorter), (gain, ""), strict=True):
+            print_row([f"`{method}`", f"{self_attention(method) / dense:.2f}", result.quality(), over])
+
+
+def _trial(args: argparse.Namespace, pairs: int, *settings: str) -> Trial:
+    return Trial(inference.load(*SETTINGS, *settings, *args.overrides), args, pairs)
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--pairs", type=int, default=36)
-    parser.add_argument("--method", action="append", help="overrides for one row, in place of the usual rows")
-    parser.add_argument("--plot", type=Path, help="where to draw quality against cost")
+    parser = arguments(__doc__, tables=("presets", "curves", "guided", "sparse"))
+    add_trial(parser)
+    parser.add_argument("--plot", type=Path, help="where to draw the curves")
     args = parser.parse_intermixed_args()
-    trial = Trial(inference.load(*SETTINGS, *args.overrides), args.pairs)
-    exact, methods = trial.exact, {method: trial.measure(method) for method in args.method or METHODS}
-    job = trial.pipe.stream(trial.captions[0]).job
-    plain: dict[int, Result] = {}
-
-    def cells(name: str, result: Result) -> list[str]:
-        quality = "" if result is exact else f"{fmean(result.psnrs):.1f} ({min(result.psnrs):.1f})"
-        return [name, f"{result.runs:.0f}", f"{exact.runs / result.runs:.2f}", quality, f"{result.following:.1%}"]
-
-    rows = [[*cells("exact", exact), "", ""]]
-    for method, result in methods.items():
-        steps, gains = fewest_steps(job, min(result.runs, exact.runs)), ["", ""]
-        if steps is not None:
-            plain[steps] = trial.measure(f"num_inference_steps={steps}")
-            gains[0] = f"{interval(result.psnrs, plain[steps].psnrs)} ({steps})"
-        if FLOWCACHE in methods and method != FLOWCACHE:
-            gains[1] = interval(result.psnrs, methods[FLOWCACHE].psnrs)
-        rows.append([*cells(f"`{method}`", result), *gains])
-    rows += [[*cells(f"{steps} plain steps", result), "", ""] for steps, result in sorted(plain.items())]
-    header = ["Setting", "Runs", "Times fewer", "PSNR (worst), dB", "Following", "Over plain (steps)", "Over FlowCache"]
-    print_table(header, rows)
-    if args.plot:
-        plot(methods, plain, exact, args.plot)
+    if args.table == "presets":
+        methods = args.method or (*PRESETS, MOONSHOT, FLOWCACHE)
+        beside_plain_steps(_trial(args, 24, "alone_run=false"), methods, tuple(METRICS))
+    elif args.table == "guided":
+        beside_plain_steps(_trial(args, 8, "model=micro_base", "num_frames=32"), args.method or PRESETS, ("psnr",))
+    elif args.table == "curves":
+        curves(_trial(args, 4, "alone_run=false"), args.plot)
+    else:
+        sparse(_trial(args, 24, "alone_run=false", "num_inference_steps=4"))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,6 @@ budget: 1 # chunks; or tokens (4096tokens), or bytes (2GB)
 allocation: even # or pyramid, heads, or a share for each layer
 cut: always # or on_entry, as FlowCache does
 recent: 0.5 # the share of the budget that goes to the newest tokens
-threshold: 0.8 # the least cosine between two keys that merge
+threshold: 0.97 # the least cosine between two keys that merge
 bits: null # 8, 4 or 2 packs the history
 offload: false # keep the history in host memory

@@ -3,4 +3,4 @@ defaults:
   - override /reuse: forecast
 alone_run: false
 reuse:
-  plan: fast
+  plan: fast2

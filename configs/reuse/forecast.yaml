@@ -1,4 +1,4 @@
 _target_: inference.reuse.forecast.Forecast
-plan: balanced # fast, balanced, or for each stage a count of runs or a list of steps: [1, 2, 2, [0, 8, 12]]
+plan: balanced # a preset's (balanced2, fast2, turbo), or for each stage a count of runs or its steps: [1, 2, 2, [0, 8, 12]]
 damping: 0.75 # the share of the last slope that skipped steps follow
 guidance_every: 1 # with three passes: one run in so many takes them all

@@ -15,6 +15,9 @@ MOVED_TARGETS = MappingProxyType(
     }
 )
 
+EARLIER_PLANS = MappingProxyType({"balanced2": "balanced", "fast2": "fast"})
+"""What the presets that name these plans named before."""
+
 
 def upgraded(config: Any) -> Any:
     """Plain containers, with each `_target_` that has moved at its new place."""

@@ -27,7 +27,7 @@ from inference.engine.generation import Generation
 from inference.engine.loop import Sampler
 from inference.engine.output import OUTPUT_TYPES, Output, as_type
 from inference.engine.request import Prompt, Request
-from inference.engine.resume import ResumeFolder, saved_seed
+from inference.engine.resume import ResumeFolder, earlier_plan, saved_seed
 from inference.engine.stage_cache import Encoded, StageCache
 from inference.errors import require, require_choice
 from inference.kv.compressor import KVCompressor
@@ -201,6 +201,9 @@ class Pipeline:
         """
         require(not is_many(prompt), "A stream is one video. Stream each prompt, or call the pipeline with the list.")
         require("output_type" not in arguments, "A stream yields uint8 arrays. Leave out output_type.")
+        if resume is not None and (plan := earlier_plan(resume, self.parallel.rank, self.settings.reuse)):
+            as_begun = replace(self.settings, reuse=self.settings.reuse | {"plan": plan})
+            return Pipeline(as_begun, stages=self.stages, **self.objects).stream(prompt, resume=resume, **arguments)
         return self._generation(self.check(prompt, **arguments), resume)
 
     @overload

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.config.released import released_repr, upgraded
+from inference.config.released import EARLIER_PLANS, released_repr, upgraded
 from inference.engine.identity import differences
 from inference.engine.loop import Sampler
 from inference.engine.request import Request
@@ -56,6 +56,12 @@ def _outline(file: Path) -> dict[str, Any]:
 def saved_seed(path: str | os.PathLike[str], rank: int) -> int | None:
     file = Path(path, f"state-{rank}.pt")
     return _outline(file)["identity"]["seed"] if file.exists() else None
+
+
+def earlier_plan(path: str | os.PathLike[str], rank: int, reuse: Mapping[str, Any]) -> str | None:
+    """The plan of a saved run, if it is the one that the same preset named in an earlier release."""
+    file, earlier = Path(path, f"state-{rank}.pt"), EARLIER_PLANS.get(str(reuse.get("plan")))
+    return earlier if earlier and file.exists() and _outline(file)["identity"]["reuse"].get("plan") == earlier else None
 
 
 class ResumeFolder:

@@ -114,7 +114,7 @@ class BoundedHistory(History):
 
 
 class UnevenHistory(BoundedHistory):
-    """`allocation=heads`, after Ada-KV (arXiv 2407.11550): one selection over all of a layer's heads.
+    """`allocation=heads`, after AdaKV: one selection over all of a layer's heads.
 
     What a cut left is stored end to end, with no padding. While the layer runs, each head is padded in front to one
     width with masked copies of its oldest token. That width is fixed, so no shape depends on the scores.

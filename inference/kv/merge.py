@@ -32,13 +32,13 @@ class Merge(Novelty):
     """
 
     recent: float = 0.5
-    threshold: float = 0.8
+    threshold: float = 0.97
     """The least cosine between two keys that merge. A token with no survivor so near is dropped."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         valid = isinstance(self.threshold, int | float) and -1 <= self.threshold <= 1
-        require(valid, f"kv.threshold={self.threshold} must be a cosine from -1 to 1, such as 0.8.")
+        require(valid, f"kv.threshold={self.threshold} must be a cosine from -1 to 1, such as 0.97.")
 
     @property
     def adds_bias(self) -> bool:

@@ -28,7 +28,7 @@ class Forecast(ReusePolicy):
         require_whole("reuse.guidance_every", self.guidance_every, 1, MAX_STEPS)
 
     def offsets(self, clock: Clock) -> Offsets:
-        return resolve(self.plan, clock.steps // clock.stage_steps, clock.stage_steps)
+        return resolve(self.plan, clock.steps // clock.stage_steps, clock.stage_steps, clock.guided)
 
     def check(self, clock: Clock) -> None:
         self.offsets(clock)

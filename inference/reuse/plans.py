@@ -18,7 +18,22 @@ NAMED = MappingProxyType(
         "balanced": {16: (1, 3, 3, 3), 32: (1, 4, 4, 4), 64: (1, 4, 4, 4)},
     }
 )
-"""By name and step count. Tuned on nano."""
+"""The plans of the first release, by name and step count."""
+
+SIXTEENTHS = MappingProxyType(
+    {
+        ("balanced2", False): ((8,), (0, 8), (0, 4, 8, 12), (0, 4, 8, 12, 14, 15)),
+        ("fast2", False): ((8,), (8,), (0, 8), (0, 8, 12, 14)),
+        ("turbo", False): ((8,), (8,), (8,), (0, 8, 14)),
+        ("balanced2", True): ((4, 12), (4, 12), (4, 8, 12), (0, 4, 8, 12, 14)),
+        ("fast2", True): ((6, 13), (6, 13), (6, 13), (0, 6, 13)),
+        ("turbo", True): ((8,), (8,), (8,), (0, 8, 14)),
+    }
+)
+"""By name and whether there is guidance: where runs fall, in sixteenths of a stage, at any step count.
+
+Tuned on micro. Records and resume states hold only a plan's name, so a released plan never changes.
+"""
 
 
 def _spread(count: int, steps: int, among: Sequence[int]) -> tuple[int, ...]:
@@ -30,19 +45,22 @@ def _spread(count: int, steps: int, among: Sequence[int]) -> tuple[int, ...]:
     return tuple(chosen)
 
 
-def _named(name: str, stages: int, stage_steps: int) -> Plan:
-    require(name in NAMED, f"reuse.plan={name} is not known. Use {', '.join(NAMED)}, or a list such as [1,2,2,3].")
+def _named(name: str, stages: int, stage_steps: int, guided: bool) -> Plan:
+    names = [*dict.fromkeys(known for known, _ in SIXTEENTHS), *NAMED]
+    require(name in names, f"reuse.plan={name} is not known. Use {', '.join(names)}, or a list such as [1,2,2,3].")
     require(
         stages == NAMED_STAGES,
         f"reuse.plan={name} is for a window of {NAMED_STAGES}, not {stages}. Find a plan with `magiflow calibrate`.",
     )
+    if name not in NAMED:
+        return [[place * stage_steps // 16 for place in places] for places in SIXTEENTHS[name, guided]]
     nearest = min(NAMED[name], key=lambda steps: abs(steps - stages * stage_steps))
     return [min(count, stage_steps) for count in NAMED[name][nearest]]
 
 
-def resolve(plan: str | Plan, stages: int, stage_steps: int) -> Offsets:
+def resolve(plan: str | Plan, stages: int, stage_steps: int, guided: bool = False) -> Offsets:
     """A count picks its steps from those of the next stage where it can, so that the plan is nested."""
-    given = _named(plan, stages, stage_steps) if isinstance(plan, str) else plan
+    given = _named(plan, stages, stage_steps, guided) if isinstance(plan, str) else plan
     require(
         isinstance(given, Sequence) and len(given) == stages,
         f"reuse.plan={plan} needs one entry for each of the {stages} stages, such as {[1] * (stages - 1) + [2]}.",

@@ -9,7 +9,7 @@ METHODS = [
     "attention=sparse attention.tile=2 kv=full",
     "attention=sparse attention.tile=3 kv=merge kv.threshold=0.3 kv.allocation=heads kv.bits=4",
     "kv=novelty kv.allocation=heads kv.budget=0.8 kv.cut=on_entry",
-    "kv=importance kv.allocation=pyramid kv.budget=1.5",
+    "kv=digest kv.allocation=pyramid kv.budget=1.5",
     "reuse=first_block reuse.threshold=0.8",
 ]
 GUIDED = "model=nano_base model.trained_size=null reuse=forecast reuse.plan=[2,2,2,2] reuse.guidance_every=2"

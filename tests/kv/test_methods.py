@@ -11,10 +11,12 @@ from inference import InputError
 from inference.config.compose import instantiate
 from inference.kv.cache import KVCache
 from inference.kv.compressor import Full, Native
+from inference.kv.digest import Digest
 from inference.kv.eviction import Evicting, gather
 from inference.kv.gated_delta import GatedDelta
 from inference.kv.history import Arrival
 from inference.kv.importance import UNITS, WEIGHTINGS, Importance
+from inference.kv.merge import Merge
 from inference.kv.novelty import Novelty, novelty
 from inference.kv.window import Window
 from inference.reuse.drift import FlowCache
@@ -183,7 +185,9 @@ def test_queries_kept_between_steps_are_counted(tiny):
 
 def test_configs_hold_the_classes_defaults(nano):
     choices = {"native": Native, "full": Full, "window": Window, "importance": Importance}
-    for name, kind in (choices | {"novelty": Novelty, "gated_delta": GatedDelta}).items():
+    for name, kind in (
+        choices | {"novelty": Novelty, "merge": Merge, "digest": Digest, "gated_delta": GatedDelta}
+    ).items():
         assert nano.variant(f"kv={name}").kv == kind()
     paper = nano.variant("preset=flowcache")
     assert (paper.kv, paper.reuse, paper.settings.alone_run) == (Importance(cut="on_entry"), FlowCache(), False)

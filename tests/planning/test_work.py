@@ -33,6 +33,7 @@ def planned_and_measured(nano, *overrides, prefix=0, frames=40, steps=4):
         (("kv=window", "kv.budget=20tokens", "kv.bits=4"), {"frames": 96}),
         (("kv=importance", "kv.budget=1.7", "kv.cut=on_entry", "kv.strategy=frame"), {"frames": 96, "prefix": 2}),
         (("preset=fast",), {"frames": 24, "steps": 16}),
+        (("preset=turbo", "attention.tile=2"), {"frames": 96, "steps": 8}),
         (("model=nano_base", "reuse=forecast", "reuse.plan=[2,1,2,1]"), {"steps": 8}),
     ],
 )
@@ -68,3 +69,10 @@ def test_the_longest_video_is_counted_without_walking_it(job):
     longest = count_work(replace(short, chunks=400_020))
     assert longest.chunk_runs == count_work(short).chunk_runs + 400_000 * per_chunk
     assert longest.history_chunks == 1
+
+
+def test_turbo_takes_twelve_times_fewer_flops_on_the_real_model(job):
+    exact, turbo = (
+        count_work(job("model=magi_4.5b_distill", "alone_run=false", f"preset={p}")) for p in ("none", "turbo")
+    )
+    assert exact.flops / turbo.flops >= 12

@@ -61,7 +61,7 @@ def results():
     outputs = {
         "exact": pipe(PROMPT, seed=1),
         "guided": pipe.variant("model=nano_base")(PROMPT, num_frames=16),
-        "fast": pipe.variant("preset=fast", "num_inference_steps=32")(PROMPT),
+        "fast": pipe.variant("preset=fast", "reuse.plan=fast", "num_inference_steps=32")(PROMPT),
         "flowcache": pipe.variant("preset=flowcache")(PROMPT, num_frames=48),
         "timed": pipe([(0, PROMPT), (0.4, "a red circle moves up")]),
         "policy": pipe.variant(reuse=Every())(PROMPT),

@@ -6,7 +6,7 @@ import torch
 from inference import InputError
 from inference.evaluation.metrics import psnr
 from inference.reuse.forecast import Forecast
-from inference.reuse.plans import NAMED, is_nested, resolve
+from inference.reuse.plans import NAMED, SIXTEENTHS, is_nested, resolve
 from inference.reuse.policy import Clock, Flight
 
 TIMES = tuple((step / 16) ** 2 for step in range(17))
@@ -59,14 +59,28 @@ def test_counts_that_never_fall_give_nested_steps():
         assert tuple(len(set(steps)) for steps in offsets) == plan
 
 
+@pytest.mark.parametrize("guided", [False, True])
+@pytest.mark.parametrize("name", ["balanced2", "fast2", "turbo", *NAMED])
+def test_named_plans_are_nested_at_every_step_count(name, guided):
+    assert all(is_nested(resolve(name, 4, stage_steps, guided)) for stage_steps in range(1, 40))
+
+
 @pytest.mark.parametrize("model", ["nano", "nano_base"])
-@pytest.mark.parametrize("preset", NAMED)
+@pytest.mark.parametrize("preset", ["balanced", "fast", "turbo"])
 def test_presets_run_their_plan_and_keep_no_kv_in_flight(nano, model, preset):
     pipe = nano.variant(f"model={model}", f"preset={preset}")
-    for steps in (16, 32, 64):
-        stats = pipe("a red circle moves right", num_frames=24, num_inference_steps=steps, output_type="latent").stats
-        assert {len(ran) for ran in stats["computed_steps"].values()} == {sum(NAMED[preset][steps])}
-        assert stats["kv_bytes_in_flight_peak"] == 0
+    stats = pipe("a red circle moves right", num_frames=16, output_type="latent").stats
+    plan = SIXTEENTHS[pipe.reuse.plan, model == "nano_base"]
+    assert stats["computed_steps"][0] == [16 * stage + step for stage, steps in enumerate(plan) for step in steps]
+    assert stats["kv_bytes_in_flight_peak"] == 0
+
+
+def test_a_run_begun_under_a_presets_earlier_plan_carries_on_under_it(nano, tmp_path):
+    now = nano.variant("preset=fast", "num_frames=24", "num_inference_steps=16", "save_every_seconds=0")
+    then, prompt = now.variant("reuse.plan=fast"), "a red circle moves right"
+    next(then.stream(prompt, resume=tmp_path).latents())
+    resumed = torch.cat(list(now.stream(prompt, resume=tmp_path).latents()), 1)
+    assert torch.equal(resumed, then(prompt, output_type="latent").latents[0])
 
 
 def test_fast_is_nearer_to_exact_than_more_plain_steps_are(nano):
