@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from inference.attention.dense import blocked_attention, join, sdpa_attention
+from inference.attention.dense import auto_attention, join, sdpa_attention
 from inference.config.compose import compose
 from inference.core.cost import Cost
 from inference.core.run import KV
@@ -29,7 +29,7 @@ def main() -> None:
         stored = torch.randn(VISIBLE_CHUNKS, 2, shape.kv_heads, tokens, shape.head_size, dtype=torch.bfloat16)
         blocks = [KV(*chunk) for chunk in stored]
         forms = (
-            partial(blocked_attention, queries, blocks),
+            partial(auto_attention, queries, blocks),
             partial(sdpa_attention, queries, blocks),
             partial(join, blocks, len(queries)),
         )

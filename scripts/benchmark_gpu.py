@@ -1,4 +1,4 @@
-"""Seconds for the 4.5B base with random weights at 720x720, 96 frames and 64 steps, in bf16 and in FP8.
+"""Seconds for the 4.5B base with random weights at 720x720, 96 frames and 64 steps, in bf16, FP8 and INT8.
 
 python -m scripts.benchmark_gpu [--whole] [OVERRIDE ...]
 
@@ -24,7 +24,7 @@ from scripts.random_weights import write_random_vae, write_random_weights
 from scripts.timing import arguments, print_row, print_table, random_prompt
 
 SETTINGS = ("model=magi_4.5b_base", "compile=true", "progress=false")
-PRECISIONS = {"bf16": "model.fp8=false", "FP8": "model.fp8=true"}
+PRECISIONS = {"bf16": (), "FP8": ("model.fp8=true",), "INT8": ("quant=int8", "quant.prompts=[]", "quant.size=64")}
 
 
 class Timed(NamedTuple):
@@ -54,9 +54,10 @@ def time_video(pipe: Pipeline, whole: bool) -> Timed:
     return Timed(stats["seconds"] - decoding, decoding, stats["flops"], whole_flops, stats["peak_memory_bytes"])
 
 
-def measure(overrides: Sequence[str], whole: bool) -> list[str]:
+def measure(overrides: Sequence[str], vae: Sequence[str], whole: bool) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        pipe = inference.load(*overrides, *write_random_weights(compose(overrides).model, Path(folder)))
+        weights = write_random_weights(compose(overrides).model, Path(folder))
+        pipe = inference.load(*overrides, *weights, *vae)
         first, timed = time_video(pipe, whole=False), time_video(pipe, whole)
     warm = timed.denoising * first.flops / timed.flops
     return [
@@ -81,7 +82,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         vae = write_random_vae(VaeShape(), Path(folder))
         for name, precision in PRECISIONS.items():
-            print_row([name, *measure([*SETTINGS, *vae, precision, *args.overrides], args.whole)])
+            print_row([name, *measure([*SETTINGS, *precision, *args.overrides], vae, args.whole)])
 
 
 if __name__ == "__main__":

@@ -1,26 +1,32 @@
 #!/usr/bin/env bash
-# Run the tests that need a GPU, then time sampled steps of the benchmark, in under 10 minutes together.
-# --whole runs every step of the benchmark instead, with no time limit. Other arguments are its overrides.
-# Set up with `scripts/setup.sh dev` first, or name another interpreter in PYTHON.
+# Run everything that needs a GPU: `magiflow check`, the tests, and the timings. A failure does not stop the rest.
+# --whole times every step of the videos, not a sample. Other arguments are overrides for that benchmark.
+# Set up with `TORCH=torch scripts/setup.sh dev` first, or name another interpreter in PYTHON.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
 python=${PYTHON:-.venv/bin/python}
-deadline=$((SECONDS + 585))
-status=0
+if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    echo "PyTorch in $python sees no GPU. scripts/cuda_checks.sh does what can be done without one." >&2
+    exit 2
+fi
+failed=()
 
-stage() { # name, seconds (0 for no limit), command
-    timeout --foreground --kill-after=5 "$2" "${@:3}"
-    case $? in
-        0) ;;
-        124 | 137) echo "Stopped the $1 after $2 s. Run them alone: ${*:3}" >&2; status=1 ;;
-        *) status=1 ;;
-    esac
+stage() { # name, command
+    printf '\n## %s\n\n' "$1"
+    "${@:2}" || failed+=("$1")
 }
 
-stage tests 240 "$python" -m pytest --quiet -m cuda
-stage "sparse timings" 60 "$python" -m scripts.benchmark_sparse
-limit=$((deadline - SECONDS))
-[[ " $* " == *" --whole "* ]] && limit=0
-stage timings "$limit" "$python" -m scripts.benchmark_gpu "$@"
-exit $status
+for overrides in "model=magi_4.5b_distill" "model=magi_4.5b_distill quant=int8" "model=self_forcing"; do
+    # shellcheck disable=SC2086
+    stage "check $overrides" "$python" -m inference check device=cuda $overrides
+done
+stage "download and plan" "$python" -m pytest --quiet tests/checkpoint tests/planning
+stage "tests on the GPU" "$python" -m pytest --quiet -m cuda
+stage "sparse attention" "$python" -m scripts.benchmark_sparse device=cuda
+stage "sparse attention, Wan" "$python" -m scripts.benchmark_sparse device=cuda model=self_forcing
+stage "the 4.5B base" "$python" -m scripts.benchmark_gpu "$@"
+stage "traffic" env CUDA_VISIBLE_DEVICES= "$python" -m scripts.benchmark_traffic
+
+for name in "${failed[@]}"; do echo "Failed: $name" >&2; done
+[ ${#failed[@]} -eq 0 ]

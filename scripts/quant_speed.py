@@ -4,42 +4,21 @@ python -m scripts.quant_speed [--cpu-time] [OVERRIDE ...]
 """
 
 import copy
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import nn
 
-from inference.core.run import Caption, Positions, Route, Run
-from inference.core.settings import Settings
 from inference.engine.observing import Observer
 from inference.families.magi.dit import MagiDiT
 from inference.families.magi.layout import MagiLayout
-from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR
-from inference.kv.cache import KVCache
-from inference.kv.compressor import Native
 from inference.quant.fp8 import Fp8Format
 from inference.quant.int4 import Int4Format
 from inference.quant.int8 import Int8Format
-from scripts.timing import add_timer, arguments, print_table, random_pipeline, random_prompt, seconds
+from scripts.one_run import OneRun
+from scripts.timing import add_timer, arguments, print_table, random_pipeline, seconds
 
 SETTINGS = ("model=magi_4.5b_distill", "model.shape.num_layers=1", "height=192", "width=192", "device=cpu")
-ROUNDS = 7
-
-
-def one_run(dit: MagiDiT, settings: Settings) -> Callable[[nn.Module], torch.Tensor]:
-    """A function that takes one chunk through a layer: norms, rotary, both attentions, gating and linears."""
-    sides = settings.height // SPACE_FACTOR, settings.width // SPACE_FACTOR
-    latent = torch.randn(LATENT_CHANNELS, settings.geometry.chunk_frames, *sides)
-    caption = Caption(random_prompt(dit.shape.caption_channels)[0])
-    (batch,) = dit.batches([Run(Route(0, "text"), latent, 0.5, None, caption, True, Positions(0))])
-
-    def through(layer: nn.Module) -> torch.Tensor:
-        fresh = copy.copy(batch)
-        layer([fresh], KVCache(Native(), settings), dit.attention)
-        return fresh.x
-
-    return through
+ROUNDS = 5
 
 
 @torch.inference_mode()
@@ -51,7 +30,7 @@ def main() -> None:
     with random_pipeline([*SETTINGS, *args.overrides]) as pipe:
         dit = pipe.denoiser
         assert isinstance(dit, MagiDiT)
-        through, exact = one_run(dit, pipe.settings), copy.deepcopy(dit.layers[0])
+        through, exact = OneRun(dit, pipe.settings).through, copy.deepcopy(dit.layers[0])
     large = {f[0].module.removeprefix("layers.0."): f for f in MagiLayout(dit.shape).fused() if f[0].layer == 0}
     observers = {name: Observer(fused[0].inputs, pipe.device) for name, fused in large.items()}
     for name, observer in observers.items():

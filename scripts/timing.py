@@ -57,12 +57,12 @@ def seconds(work: Callable[[], object], timer: Timer) -> float:
     return timer() - started
 
 
-def product_speed(rows: int, inputs: int, outputs: int, timer: Timer, repeats: int = 5) -> float:
-    """The best FLOP/s of a bf16 product on the CPU, with the second matrix stored either way round."""
-    x, weight = torch.randn(rows, inputs, dtype=torch.bfloat16), torch.randn(outputs, inputs, dtype=torch.bfloat16)
-    transposed, out = weight.mT.contiguous(), x.new_empty(rows, outputs)
+def product_speed(rows: int, inputs: int, outputs: int, dtype: torch.dtype, timer: Timer) -> float:
+    """The FLOP/s of a product on the CPU, with the second matrix stored in the better way round."""
+    x, weight = torch.randn(rows, inputs, dtype=dtype), torch.randn(outputs, inputs, dtype=dtype)
+    transposed, out = weight.mT.contiguous(), x.new_zeros(rows, outputs)
     forms = (lambda: torch.mm(x, weight.mT, out=out), lambda: torch.mm(x, transposed, out=out))
-    return 2 * rows * inputs * outputs / min(seconds(form, timer) for form in forms for _ in range(repeats))
+    return 2 * rows * inputs * outputs / min(seconds(form, timer) for form in forms)
 
 
 def interval(values: Sequence[float], baseline: Sequence[float]) -> str:

@@ -9,6 +9,7 @@ import torch
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:FlowCache starved")]
 
 CASES = sorted(path.name for path in (Path(__file__).parent / "data/parity/cases").iterdir())
+WAN_CASES = sorted(path.name for path in (Path(__file__).parent / "data/wan/cases").iterdir())
 DEVICE = "device=cuda"
 
 
@@ -28,10 +29,30 @@ def test_case(check, name):
     check(name)
 
 
-@pytest.mark.parametrize("name", ["base_v2v", "distill_t2v_bf16"])
+@pytest.mark.parametrize("name", CASES)
 def test_compiled(check, name):
     torch.compiler.reset()
     check(name, "compile=true")
+
+
+@pytest.mark.parametrize("override", ["compile=false", "compile=true", "offload=true"])
+@pytest.mark.parametrize("name", WAN_CASES)
+def test_wan(wan_case, relative_error, name, override):
+    torch.compiler.reset()
+    case = wan_case(name)
+    latents = case.run(case.pipeline(DEVICE, override)).latents
+    assert relative_error(latents, case.tensors["latents"]) < case.info["tolerance"]
+
+
+def test_wan_makes_the_cpus_frames(small_wan):
+    on_cpu, on_gpu = (small_wan.pipeline(device)("a red circle", num_frames=21) for device in ("device=cpu", DEVICE))
+    assert np.abs(on_gpu.frames.astype(int) - on_cpu.frames).mean() < 1
+
+
+def test_auto_compiles_without_a_word(monkeypatch, check, recwarn):
+    monkeypatch.setattr("inference.planning.fusing.REPAYS_FROM_BYTES", 0)
+    assert all("forward" in vars(module) for module in check("distill_t2v").denoiser.fusable())
+    assert not [one for one in recwarn if "without compiled kernels" in str(one.message)]
 
 
 @pytest.mark.parametrize("name", ["base_v2v", "distill_t2v_fp8"])
@@ -55,9 +76,11 @@ def test_an_image_is_encoded_as_on_the_cpu(nano, relative_error):
     assert relative_error(got, expected) < 1e-3
 
 
-def test_no_step_waits_for_the_gpu(case):
+@pytest.mark.parametrize("offload", [False, True])
+def test_no_step_waits_for_the_gpu(case, offload):
     case = case("base_t2v")
-    sampler = case.pipeline(DEVICE).stream(prompt_embeds=case.tensors["prompt_embeds"]).sampler
+    pipe = case.pipeline(DEVICE, f"offload={offload}", f"kv.offload={offload}")
+    sampler = pipe.stream(prompt_embeds=case.tensors["prompt_embeds"]).sampler
     torch.cuda.set_sync_debug_mode("error")
     try:
         steps = [sampler.advance() for _ in range(sampler.schedule.total_steps)]

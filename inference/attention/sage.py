@@ -17,6 +17,7 @@ LEAST_VERSION = "2.1.1"
 class SageAttention:
     """Lossy: queries and keys are rounded to INT8, and on Ada and later cards the values to FP8."""
 
+    tolerance = 0.06
     takes_bias = False
     tolerance = 0.06
     """The relative error that `magiflow check` allows it."""

@@ -1,7 +1,5 @@
 """Copies between the device and host memory that the host does not wait for."""
 
-import sys
-
 import torch
 from torch import Tensor
 
@@ -17,14 +15,15 @@ class Fetch:
     """Tensors on their way to the device; to a GPU, on a stream of their own."""
 
     def __init__(self, tensors: list[Tensor], device: torch.device, stream: torch.cuda.Stream | None) -> None:
-        self._device, self._arrived = device, None
+        self._arrived = None
         if stream is None:
             self._tensors = [tensor.to(device) for tensor in tensors]
             return
         # The memory is the computing stream's, which can use it again as soon as it is dropped, however far the host
         # has run ahead. So the copies must wait for what that stream has queued, and it for them.
         self._tensors = [torch.empty_like(tensor, device=device) for tensor in tensors]
-        stream.wait_stream(torch.cuda.current_stream(device))
+        self._computing = torch.cuda.current_stream(device)
+        stream.wait_stream(self._computing)
         with torch.cuda.stream(stream):
             for there, here in zip(self._tensors, tensors, strict=True):
                 there.copy_(here, non_blocking=True)
@@ -36,10 +35,9 @@ class Fetch:
 
     def _join(self) -> None:
         if self._arrived is not None:
-            torch.cuda.current_stream(self._device).wait_event(self._arrived)
+            self._computing.wait_event(self._arrived)
             self._arrived = None
 
     def __del__(self) -> None:
         """One that was never used may still be writing."""
-        if not sys.is_finalizing():
-            self._join()
+        self._join()

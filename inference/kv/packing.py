@@ -83,7 +83,9 @@ class Packed(Unpacked):
 
     def _move_tables(self, device: torch.device) -> None:
         tables = self._levels, self._shifts, self._by_byte, self._rotation
-        self._levels, self._shifts, self._by_byte, self._rotation = (table.to(device) for table in tables)
+        self._levels, self._shifts, self._by_byte, self._rotation = (
+            table.to(device, non_blocking=True) for table in tables
+        )
 
     def _encode(self, vectors: Tensor, centre: Tensor) -> Parts:
         rotated = (vectors.float() - centre) @ self._rotation

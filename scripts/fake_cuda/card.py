@@ -3,11 +3,9 @@
 It needs a CUDA build of torch, and no GPU. This folder uses private parts of the version in scripts/cuda_checks.sh.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 from unittest.mock import patch
 
@@ -16,16 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from inference.checkpoint.random import RandomTensors
 from inference.checkpoint.reader import DitReader
 from inference.config.compose import compose
-from inference.core.layout import Stored, TensorSpec
 from inference.engine.loading import prepare, weights_device
 from inference.engine.pipeline import Pipeline
 from inference.quant.formats import format_for
-
-SPELLED = MappingProxyType(
-    {torch.float32: "F32", torch.bfloat16: "BF16", torch.float8_e4m3fn: "F8_E4M3", torch.int8: "I8", torch.uint8: "U8"}
-)
 
 
 @dataclass(eq=False)
@@ -93,6 +87,7 @@ def pretend(capability: int, equal_divisors: bool = False) -> Iterator[Card]:
             stream=nullcontext,
         ),
         patch("inference.parallel.devices.why_no_gpu", lambda index=0: None),
+        patch("inference.engine.arguments._check_tensors"),  # it reads the values of a call's arguments
         patch.object(F, "scaled_dot_product_attention", card.sdpa),
         patch.object(torch, "equal", lambda *_: equal_divisors),
         FakeTensorMode(allow_non_fake_inputs=True),
@@ -100,12 +95,8 @@ def pretend(capability: int, equal_divisors: bool = False) -> Iterator[Card]:
         yield card
 
 
-class EmptyFiles:
-    """A checkpoint that has just the tensors that are expected of it."""
-
-    def __init__(self, specs: Sequence[TensorSpec]) -> None:
-        self.folder, self.paths, self.metadata = Path(), list[Path](), dict[str, str]()
-        self.stored = {spec.name: Stored(Path(), spec.shape, SPELLED[spec.dtype]) for spec in specs}
+class EmptyFiles(RandomTensors):
+    """Fake tensors have no values to draw."""
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
         return torch.empty(self.stored[name].shape, dtype=dtype)

@@ -59,5 +59,8 @@ def test_the_real_kernel_is_close_and_leaves_the_cache_alone(relative_error, len
     queries = torch.randn(24, 300, 128, **options)
     blocks = [KV(*torch.randn(2, 8, length, 128, **options)) for length in lengths]
     before = blocks[0].keys.clone()
-    assert relative_error(SageAttention()(queries, blocks), sdpa_attention(queries, blocks).cpu()) < 0.06
+    assert (
+        relative_error(SageAttention()(queries, blocks), sdpa_attention(queries, blocks).cpu())
+        < SageAttention.tolerance
+    )
     assert torch.equal(blocks[0].keys, before)

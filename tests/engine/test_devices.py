@@ -6,10 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import inference
+from inference.config.compose import compose
 from inference.engine import offloading
 from inference.engine.loading import weights_device
 from inference.families.magi.dit import MagiDiT
 from inference.planning.work import count_work
+from inference.quant.formats import format_for
 
 
 def test_offloading_fetches_each_layer_once_a_step(monkeypatch, case, relative_error):
@@ -25,13 +27,24 @@ def test_offloading_fetches_each_layer_once_a_step(monkeypatch, case, relative_e
 
 def test_pinned_arenas_keep_the_values_and_waste_little(monkeypatch):
     arenas, empty = [], torch.empty
-    monkeypatch.setattr(offloading, "ARENA_BYTES", 1 << 18)  # 13 of the largest tensor, as for the 4.5B
+    monkeypatch.setattr(offloading, "ARENA_BYTES", 1 << 18)
     monkeypatch.setattr(torch, "empty", lambda size, dtype, pin_memory: arenas.append(size) or empty(size, dtype=dtype))
     layer = [torch.randn(77, 99).bfloat16(), torch.randn(()), torch.randn(5, 999), torch.arange(99, dtype=torch.int8)]
     tensors = [tensor + index for index in range(20) for tensor in layer]
     copies = list(map(offloading.PinnedArenas(tensors).copy_of, tensors))
     assert all(got.dtype == given.dtype and torch.equal(got, given) for got, given in zip(copies, tensors, strict=True))
-    assert sum(1 << (size - 1).bit_length() for size in arenas) < 1.1 * sum(tensor.nbytes for tensor in tensors)
+    assert all(size & (size - 1) == 0 for size in arenas)
+    assert sum(arenas) - sum(tensor.nbytes for tensor in tensors) < len(arenas) * layer[2].nbytes
+
+
+@pytest.mark.parametrize("model", ["magi_4.5b_distill", "magi_4.5b_distill_quant", "magi_24b_distill"])
+def test_pinning_a_released_model_wastes_little(monkeypatch, model):
+    settings, arenas = compose([f"model={model}"]), []
+    specs = settings.family.layout.tensors(torch.bfloat16, format_for(settings))
+    tensors, empty = [torch.empty(spec.nbytes, dtype=torch.uint8, device="meta") for spec in specs], torch.empty
+    monkeypatch.setattr(torch, "empty", lambda n, dtype, **_: arenas.append(n) or empty(n, dtype=dtype, device="meta"))
+    list(map(offloading.PinnedArenas(tensors).copy_of, tensors))
+    assert sum(arenas) < 1.08 * sum(spec.nbytes for spec in specs)
 
 
 class NoMixing(TorchDispatchMode):

@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from inference.engine.compiling import fuse
+from inference.families.magi.block import Update
+from scripts.benchmark_traffic import decoder_traffic, layer_traffic
+from scripts.fake_cuda.card import Card, fake_pipeline, pretend
+from scripts.fake_cuda.lowering import FakeFusion, build
+from scripts.fake_cuda.watch import Watch
+
+CAPABILITIES = (80, 89, 90, 120)
+MOST_BYTES = {"none": 2.2e9, "fp8": 4e9, "int8": 4e9, "int4": 3.2e9}
+
+
+@pytest.fixture(scope="module")
+def builds():
+    """Precisions share some kernels, which are built once."""
+    done = set()
+
+    def build_all(graphs, capabilities=CAPABILITIES):
+        assert all(graph.kernels for graph in graphs)
+        for job in {(source, one) for graph in graphs for source in graph.kernels for one in capabilities} - done:
+            assert build(job[0], Card(job[1])).startswith(b"\x7fELF")
+            done.add(job)
+
+    return build_all
+
+
+def graphs_of(card, *overrides):
+    """Of the middle layer, over a chunk's steps, with the number of modules that they serve."""
+    pipe, watch = fake_pipeline(*overrides), Watch()
+    fusion, geometry = FakeFusion(card, watch), pipe.settings.geometry
+    modules = set(pipe.denoiser.fusable()) & set(pipe.denoiser.layers[1].modules())
+    fuse(modules, fusion)
+    frames = geometry.pixel_frames(2 * geometry.chunk_frames)
+    sampler = pipe.stream(prompt_embeds=torch.empty(1, 8, geometry.text_channels), num_frames=frames).sampler
+    with watch:
+        while not sampler.done:
+            sampler.advance()
+    return fusion.graphs, len(modules)
+
+
+@pytest.mark.parametrize("quant", MOST_BYTES)
+def test_each_module_is_one_graph_whose_kernels_build(builds, model, quant):
+    with pretend(89) as card:
+        graphs, modules = graphs_of(card, *model, f"quant={quant}")
+    assert len(graphs) == modules
+    builds(graphs, CAPABILITIES[quant == "fp8" :])
+
+
+def test_fp8_builds_for_a_card_without_its_type(builds, model):
+    with pretend(80) as card:
+        graphs, modules = graphs_of(card, *model, "quant=fp8")
+    assert len(graphs) == modules
+    builds(graphs, [80])
+
+
+@pytest.mark.parametrize("quant", MOST_BYTES)
+def test_a_layers_traffic(quant):
+    with pretend(89) as card:
+        traffic = layer_traffic(card, [f"quant={quant}"], compiled=True)
+    assert traffic.chunks_seen == 5
+    assert 1.5e9 < traffic.widest <= MOST_BYTES[quant]
+    assert traffic.mean <= MOST_BYTES[quant]
+
+
+def test_the_decoder_builds(builds):
+    with pretend(89) as card:
+        (eager, _), (fused, graphs) = (decoder_traffic(card, compiled, depth=2) for compiled in (False, True))
+    assert fused < eager
+    assert len(graphs) <= 4
+    builds(graphs[:1])
+    builds(graphs[1:], [89])
+
+
+def test_a_planted_graph_break_is_caught(monkeypatch, models):
+    monkeypatch.setattr(Update, "_activate", lambda self, x: print() or x)
+    with pretend(89) as card, pytest.raises(torch._dynamo.exc.Unsupported, match="print"):
+        graphs_of(card, *models["magi"])

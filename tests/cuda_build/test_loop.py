@@ -1,0 +1,99 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from inference import families
+from inference.families.magi.block import Update
+from inference.kv.cache import KVCache
+from inference.planning.weights import dit_bytes
+from scripts.fake_cuda.card import fake_pipeline, pretend
+from scripts.fake_cuda.watch import DeviceFault, Watch
+
+PRECISIONS = ["none", "fp8", "int8", "int4"]
+
+
+def sample(pipe, chunks=2, **arguments):
+    """Every step of a video, under watch."""
+    geometry = pipe.settings.geometry
+    prompt, frames = torch.empty(1, 8, geometry.text_channels), geometry.pixel_frames(chunks * geometry.chunk_frames)
+    arguments = {"prompt_embeds": prompt, "num_frames": frames} | arguments
+    sampler, finished = pipe.stream(**arguments).sampler, []
+    with Watch() as watch:
+        while not sampler.done:
+            finished += filter(None, [sampler.advance()])
+    assert len(finished) >= chunks
+    assert {latent.device for _, latent in finished} == {pipe.device}
+    return watch
+
+
+def test_every_family_is_covered(models):
+    assert {path.parent.name for path in Path(families.__file__).parent.glob("*/family.py")} == set(models)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("quant", PRECISIONS)
+def test_no_mixed_devices_and_no_waiting(model, quant, offload):
+    with pretend(89) as card:
+        pipe = fake_pipeline(*model, f"quant={quant}", f"offload={offload}", f"kv.offload={offload}")
+        watch = sample(pipe)
+    assert card.kernels == {"flash"}
+    layers = sum(dit_bytes(pipe.settings).layers)
+    assert (watch.fetched > layers) == offload
+    assert watch.pinned < layers or not offload  # K/V only: the weights were pinned as they loaded
+    assert {tensor.is_cpu for tensor in pipe.denoiser.layers.state_dict().values()} == {offload}
+
+
+@pytest.mark.parametrize("quant", ["none", "fp8"])
+def test_a_t4_attends_in_a_fused_kernel(model, quant):
+    with pretend(75) as card:
+        sample(fake_pipeline(*model, f"quant={quant}"))
+    assert card.kernels == {"efficient"}
+
+
+def test_the_second_gpu_gets_everything(model):
+    with pretend(89):
+        sample(fake_pipeline(*model, "device=cuda:1", "offload=true", "kv.offload=true"))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model=magi_4.5b_base kv=importance kv.offload=true",
+        "model=magi_24b_distill_quant reuse=forecast reuse.plan=[1,1,1,1] num_inference_steps=8 kv=novelty kv.bits=4",
+        "model.dtype=float32 kv=merge",
+        "attention=sparse kv=importance kv.allocation=heads",
+    ],
+)
+def test_methods(monkeypatch, models, overrides):
+    monkeypatch.setattr(KVCache, "require_sound", lambda cache: None)  # once a finished chunk, where the host waits
+    with pretend(89):
+        sample(fake_pipeline(*models["magi"], *overrides.split()), chunks=3)
+
+
+def test_a_prefix_and_a_change_of_prompt(model):
+    with pretend(89):
+        pipe = fake_pipeline(*model)
+        geometry = pipe.settings.geometry
+        rows, prefix = (
+            torch.empty(1, 8, geometry.text_channels),
+            torch.empty(1, *geometry.latent_shape(geometry.chunk_frames)),
+        )
+        sample(pipe, prompt_embeds=[(0, rows), (0.5, rows)], prefix_latents=prefix)
+
+
+@pytest.mark.parametrize(
+    ("planted", "fault"),
+    [
+        (lambda x: x * x.amax().item(), "wait for values"),
+        (lambda x: x * torch.ones(x.shape[-1]), "mixes the devices"),
+        (lambda x: x * torch.ones(x.shape[-1], dtype=x.dtype).to(x.device), "wait for a copy"),
+        (lambda x: x.cpu(), "wait for a copy"),
+        (lambda x: x[x > 0], "wait for values"),
+    ],
+    ids=["item", "cpu tensor", "blocking copy", "copy back", "mask"],
+)
+def test_a_planted_fault_is_caught(monkeypatch, models, planted, fault):
+    monkeypatch.setattr(Update, "_activate", lambda self, x: planted(x))
+    with pretend(89), pytest.raises(DeviceFault, match=rf"{fault}.*families/magi/block\.py"):
+        sample(fake_pipeline(*models["magi"]))
