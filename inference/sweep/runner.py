@@ -131,9 +131,10 @@ class Sweep:
 
     def _add_baselines(self, entries: Sequence[Entry]) -> None:
         """Baselines are chosen by prediction. One that then measures cheaper than its setting gives way to a dearer."""
-        from inference.sweep.baselines import baselines_of, dearer
+        from inference.sweep.baselines import SKIPPING, baselines_of, dearer
 
-        wanted = []
+        # With reuse=flowcache kv=native,novelty the first is a baseline of the second, and still a method to judge.
+        wanted, methods = [], {entry.id for entry in entries if SKIPPING & entry.setting.differences(entry.reference)}
         for entry in entries:
             flops = self._mean_costs(entry, entry.reference_entry, "flops")
             stored = max(self._values(entry, "kv_bytes_peak").values(), default=0)
@@ -141,7 +142,7 @@ class Sweep:
         for _ in range(BASELINE_ROUNDS):
             for entry, found in wanted:
                 for role, baseline in found:
-                    if not baseline.is_reference:
+                    if not baseline.is_reference and baseline.id not in methods:
                         self.folder.register(baseline, role=role)
                 if others := [baseline.id for _, baseline in found if baseline.id != entry.id]:
                     self.folder.register(entry, baseline=others[0])

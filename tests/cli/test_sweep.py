@@ -216,6 +216,11 @@ def test_a_plug_ins_savings_are_counted_and_get_a_baseline(later, monkeypatch):
     assert (row["reference"], row["baseline"], row["gain_pairs"]) == ("exact", "num_inference_steps=4", 1)
 
 
+def test_a_method_that_is_anothers_baseline_stays_a_method(later):
+    assert sweep(later, *METHOD.split(), "kv=native,window", "reference=kv=native") == 0
+    assert set(load_results(later).query("setting == @METHOD")["role"]) == {"method"}
+
+
 def test_all_prompts_are_encoded_with_one_load(later, monkeypatch):
     loads, load = [], T5EncoderModel.from_pretrained
     monkeypatch.setattr(T5EncoderModel, "from_pretrained", lambda *a, **named: loads.append(a) or load(*a, **named))

@@ -53,7 +53,8 @@ def _curves(rows: list[Row]) -> list[Curve]:
             name, points = points[0][1]["setting"], [(_short(points[0][1]["setting"]), points[0][1])]
         elif len(points) > MANY_POINTS:
             key = "steps" if along == "num_inference_steps" else along.rpartition(".")[2]
-            name, points = f"{name}, by {key}", [(point.replace(key, "").strip(), row) for point, row in points]
+            name += f", by {key}" * (role != "fewer steps")
+            points = [(point.replace(key, "").strip(), row) for point, row in points]
         found.append(Curve(_short(name), points, role != "method"))
     return found
 

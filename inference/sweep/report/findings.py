@@ -124,6 +124,8 @@ def headline(findings: list[Finding], metric: Column) -> str:
     better = [finding.row["setting"] for finding in findings if finding.verdict == "better"]
     if not findings:
         return "Only the reference was run, so there is nothing to compare."
+    if verdicts == {"failed"}:
+        return f"{metric.title} scored no setting, so there is no conclusion."
     if verdicts <= {"alone", "failed"}:
         return f"{by}, no setting could be held to a plain baseline of equal cost."
     if not better:

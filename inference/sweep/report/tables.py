@@ -124,7 +124,11 @@ def latex(sections: Sequence[Section]) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     for section in sections:
         table = table_of(section)
-        lines += [r"\begin{table*}", r"\centering\small", rf"\caption{{{_latex(table.caption)}}}"]
+        lines += [
+            r"\begin{table*}",
+            r"\centering\small\setlength{\belowcaptionskip}{6pt}",
+            rf"\caption{{{_latex(table.caption)}}}",
+        ]
         lines += [
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(table.headings) - 1)}}}",
