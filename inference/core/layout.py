@@ -112,9 +112,10 @@ class Layout:
     def layer_tensors(self, layer: int, dtype: torch.dtype, quantised: LinearFormat | None) -> list[TensorSpec]:
         specs = list(self.small_tensors(layer, dtype))
         for linear in self.linears(layer):
-            plain = {"weight": ((linear.outputs, linear.inputs), dtype)}
+            plain: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"weight": ((linear.outputs, linear.inputs), dtype)}
             tensors = quantised.tensors(linear) if quantised and quantised.covers(linear) else plain
-            tensors = tensors | ({"bias": ((linear.outputs,), dtype)} if linear.bias else {})
+            if linear.bias:
+                tensors = tensors | {"bias": ((linear.outputs,), dtype)}
             specs += [TensorSpec(f"{linear.name}.{part}", *described) for part, described in tensors.items()]
         return specs
 

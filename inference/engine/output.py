@@ -43,7 +43,9 @@ class Output:
     """The frames at which later chunks start. `save` encodes by chunk, to give the file that the command does."""
 
     def _pixels(self) -> NDArray[np.uint8]:
-        return self.frames if isinstance(self.frames, np.ndarray) else np.stack([open_image(f) for f in self.frames])
+        if isinstance(self.frames, np.ndarray):
+            return self.frames
+        return np.stack([np.asarray(open_image(frame)) for frame in self.frames])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an mp4, a GIF, or PNG frames if `path` has no suffix, and the record."""

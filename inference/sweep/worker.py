@@ -45,7 +45,7 @@ def _arguments(setting: Setting, case: Case) -> dict[str, Any]:
     return {"prompt": case.prompt, "video": arguments["video"], "seed": arguments["seed"] + case.seed}
 
 
-def _encoded(frames: np.ndarray, fps: int) -> bytes:
+def _encoded(frames: np.ndarray, fps: float) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         with VideoWriter(path := Path(folder, "video.mp4"), fps, KEY_FRAME_EVERY) as writer:
             writer.write(frames)

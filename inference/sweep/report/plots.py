@@ -111,7 +111,7 @@ def _name_points(axes: Axes, names: Sequence[tuple[str, float, float, str]]) -> 
     lines = np.concatenate([np.empty((0, 2)), *steps])
     for (name, x, y, colour), centre in zip(names, centres, strict=True):
         probe = axes.text(x, y, name, size=FONT_SIZE - 0.5)
-        size = probe.get_window_extent().size
+        size = np.array(probe.get_window_extent().size)
         probe.remove()
         for (distance, may_cross), direction in itertools.product(REACHES, np.array(DIRECTIONS)):
             corner = centre + direction * distance * pixels + (direction - 1) * size / 2
