@@ -5,7 +5,7 @@ recall for a quarter of the tokens; whole frames teach the rest.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +67,18 @@ class Examples:
     captions: CaptionRows
     rng: np.random.Generator
 
+    def _worn(self, latents: Tensor, scene: Scene, frames: np.ndarray, view: View) -> Tensor:
+        """Generated history fades, and its objects crumble. The next chunk must mend that, and not copy it."""
+        rng = self.rng
+        if isinstance(scene, PanScene) and scene.thing and rng.random() < 0.4:
+            bare = self.tokeniser(replace(scene, thing=None).draw(frames, view))
+            lost = (torch.rand(latents.shape[1] // 2, 1) < rng.uniform(0.1, 0.6)).repeat(2, 1)
+            latents = latents.lerp(bare, lost * rng.uniform(0.5, 1))
+        if rng.random() < 0.6:
+            fading = torch.linspace(1, rng.uniform(0.7, 1), 16).repeat(4)
+            latents = latents * fading + rng.uniform(0, 0.15) * torch.randn_like(latents)
+        return latents
+
     def _clip(
         self, scene: Scene, text: str | None, view: View, index: np.ndarray, u: np.ndarray, from_image: bool = False
     ) -> Clip:
@@ -76,9 +88,8 @@ class Examples:
         if from_image:
             frames = np.maximum(frames - 3, 0)
         latents = self.tokeniser(scene.draw(frames, view))
-        if clean and rng.random() < 0.5:  # a history that has faded, as generated ones do, must not be copied as it is
-            fading = torch.linspace(1, rng.uniform(0.8, 1), 16).repeat(4)
-            latents[:clean] = latents[:clean] * fading + rng.uniform(0, 0.15) * torch.randn_like(latents[:clean])
+        if clean:
+            latents[:clean] = self._worn(latents[:clean], scene, frames[: clean * CHUNK_FRAMES], view)
         is_clean = torch.arange(len(index)) < clean
         given = is_clean[:, None].repeat(1, latents.shape[1])
         given[0, : latents.shape[1] // 2] |= bool(from_image)
@@ -158,20 +169,25 @@ class Examples:
         clean, flying = int(rng.choice([0, 1, 1, 1, 2, 4])), int(rng.choice([1, 2, 2, 3, 4]))
         flying = max(flying, 2 - clean)
         whole = [self.pan(SIZE, clean, flying) for _ in range(2 if flying == 1 else 1)]
-        clean, flying = int(rng.choice([0, 1, 1, 2])), int(rng.choice([2, 3, 4]))
+        clean = int(rng.choice([0, 1, 1, 2])) if clean else 1  # every step has some frozen history
+        flying = int(rng.choice([2, 3, 4]))
         parts = [self.pan(64, clean, flying) for _ in range(12 // flying)]
-        height, width = rng.permutation([64, SIZE]).tolist()
-        groups = [
-            self._group("first", [self.first() for _ in range(5)], SIZE),
+        return [
+            self._group("first", [self.first() for _ in range(6)], SIZE),
             self._group("whole", whole, SIZE, native=rng.random() < 0.5),
             self._group("parts", parts, 64, native=rng.random() < 0.5),
-            self._group("next", [self.pan(64, 1, 1) for _ in range(4)], 64, frozen=False),
+            self._group("next", [self.pan(64, 1, 1) for _ in range(3)], 64, frozen=False),
+            self._occasional(),
         ]
-        if rng.random() < 0.5:
-            return [*groups, self._group("hiding", [self.hiding(SIZE, SIZE, int(rng.choice([5, 5, 6, 9])))], SIZE)]
-        clean = int(rng.choice([2, 4, 6]))
-        return [
-            *groups,
-            self._group("hiding half", [self.hiding(height, width, 2) for _ in range(2)], height, frozen=False),
-            self._group("back", [self.comes_back(clean) for _ in range(2)], 64),
-        ]
+
+    def _occasional(self) -> Group:
+        rng, draw = self.rng, self.rng.random()
+        if draw < 0.2:
+            return self._group("hiding", [self.hiding(SIZE, SIZE, int(rng.choice([5, 5, 6, 9])))], SIZE)
+        if draw < 0.3:
+            height, width = rng.permutation([64, SIZE]).tolist()
+            return self._group("hiding half", [self.hiding(height, width, 2) for _ in range(2)], height, frozen=False)
+        if draw < 0.5:
+            clean = int(rng.choice([2, 4, 6]))
+            return self._group("back", [self.comes_back(clean) for _ in range(4)], 64)
+        return self._group("whole next", [self.pan(SIZE, 1, 1) for _ in range(2)], SIZE)
