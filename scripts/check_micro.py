@@ -81,7 +81,8 @@ def captions(pipe: Pipeline, args: argparse.Namespace) -> None:
 def photographs(pipe: Pipeline, args: argparse.Namespace) -> None:
     """The chunk after the image's own, against the true pan at the speed that fits it best."""
     rng, later = np.random.default_rng([args.first_seed, 1]), np.arange(CHUNK_FRAMES, 2 * CHUNK_FRAMES)
-    videos, results = [], []
+    videos: list[Frames] = []
+    results = []
     for seed in range(args.first_seed, args.first_seed + args.videos):
         scene = PanScene.random(rng, with_thing=False, held_out=True)
         image = scene.draw(1)

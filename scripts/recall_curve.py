@@ -7,7 +7,7 @@ python -m scripts.recall_curve model=nano --budget 10 --budget 20 --budget 40
 import argparse
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class MemoryTest:
 
     def __init__(self, pipe: Pipeline, clips: list[Clip]) -> None:
         self.pipe, self.clips = pipe, clips
-        self.calls = [
+        self.calls: list[dict[str, Any]] = [
             given | {"video": None, "prefix_latents": pipe.vae.encode(torch.tensor(given["video"]))[None]}
             for given in (clip.arguments for clip in clips)
         ]

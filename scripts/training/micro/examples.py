@@ -10,17 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from inference.micro.scenes import HIDING_CHUNKS, RADIUS, SIZE, HidingScene, PanScene, ReturnScene, Scene, View
-from inference.nano.scenes import CHUNK_FRAMES
+from inference.nano.scenes import CHUNK_FRAMES, DIRECTIONS
 from scripts.training.captions import CaptionRows
 from scripts.training.micro.autoencoder import Tokeniser
 
 CAPTION_ROWS = 14
 CLEAN_TIME = 0.9999
 TOKEN_PIXELS = 16
-OBJECT_WEIGHT = 2.5
+OBJECT_WEIGHT = 1.6
+ENTERING_WEIGHT = 2.5
 
 
 class Clip(NamedTuple):
@@ -50,15 +53,21 @@ class Group:
     """How many chunks each one in flight sees, itself included."""
 
 
-def _covered(scene: Scene, frames: np.ndarray, view: View) -> Tensor:
-    """[chunks, tokens]: whether a token's centre is in an object's square."""
+def _weights(scene: Scene, frames: np.ndarray, view: View) -> Tensor:
+    """[chunks, tokens]. Most tokens are copies, so the loss favours objects and the strip that comes into view.
+
+    An object's surroundings weigh as much as it does; otherwise objects grow.
+    """
     ys, xs = TOKEN_PIXELS * (np.indices((view.height // TOKEN_PIXELS, view.width // TOKEN_PIXELS)) + 0.5)
-    covered = np.zeros((len(frames) // 4, *ys.shape), bool)
-    for inside, frame in zip(covered, frames[2::4], strict=True):
+    weights = np.ones((len(frames) // 4, *ys.shape), np.float32)
+    for own, frame in zip(weights, frames[2::4], strict=True):
         for thing in scene.things_at(frame):
             x, y = thing.corner(frame)
-            inside |= np.maximum(abs(view.left + xs - x - RADIUS), abs(view.top + ys - y - RADIUS)) < RADIUS + 3
-    return torch.from_numpy(covered).reshape(len(frames) // CHUNK_FRAMES, -1)
+            distance = np.maximum(abs(view.left + xs - x - RADIUS), abs(view.top + ys - y - RADIUS))
+            own[distance < RADIUS + TOKEN_PIXELS] = OBJECT_WEIGHT
+    ahead = np.tensordot(DIRECTIONS[scene.pan], [xs, ys], 1)
+    weights[:, ahead == ahead.max()] = ENTERING_WEIGHT
+    return torch.from_numpy(weights).reshape(len(frames) // CHUNK_FRAMES, -1)
 
 
 @dataclass
@@ -68,16 +77,19 @@ class Examples:
     rng: np.random.Generator
 
     def _worn(self, latents: Tensor, scene: Scene, frames: np.ndarray, view: View) -> Tensor:
-        """Generated history fades, and its objects crumble. The next chunk must mend that, and not copy it."""
+        """Generated history blurs, and its objects crumble or spread. The next chunk must mend that, not copy it."""
         rng = self.rng
         if isinstance(scene, PanScene) and scene.thing and rng.random() < 0.4:
-            bare = self.tokeniser(replace(scene, thing=None).draw(frames, view))
-            lost = (torch.rand(latents.shape[1] // 2, 1) < rng.uniform(0.1, 0.6)).repeat(2, 1)
-            latents = latents.lerp(bare, lost * rng.uniform(0.5, 1))
-        if rng.random() < 0.6:
-            fading = torch.linspace(1, rng.uniform(0.7, 1), 16).repeat(4)
-            latents = latents * fading + rng.uniform(0, 0.15) * torch.randn_like(latents)
-        return latents
+            x, y = np.add((scene.thing.x, scene.thing.y), rng.integers(-28, 29, 2)).tolist()
+            moved = self.tokeniser(replace(scene, thing=replace(scene.thing, x=x, y=y)).draw(frames, view))
+            swapped = (torch.rand(latents.shape[1] // 2, 1) < rng.uniform(0.1, 0.5)).repeat(2, 1)
+            latents = torch.where(swapped, moved, latents)
+        if rng.random() < 0.45:  # more, and detail grows from chunk to chunk; none, and it fades
+            sizes = {"t": 2, "H": view.height // TOKEN_PIXELS, "h": 2, "w": 2}
+            grid = rearrange(latents, "n (t H W) (h w c) -> n (t c) (H h) (W w)", **sizes)
+            grid = grid.lerp(F.avg_pool2d(grid, 3, 1, 1, count_include_pad=False), rng.uniform(0, 0.8))
+            latents = rearrange(grid, "n (t c) (H h) (W w) -> n (t H W) (h w c)", **sizes)
+        return latents + rng.choice([0, 0, 0.05, 0.1]) * torch.randn_like(latents)
 
     def _clip(
         self, scene: Scene, text: str | None, view: View, index: np.ndarray, u: np.ndarray, from_image: bool = False
@@ -101,7 +113,7 @@ class Examples:
             chunk=torch.from_numpy(index),
             time=torch.tensor([*[CLEAN_TIME] * clean, *(u**2 / (3 - 2 * u**2))], dtype=torch.float32),
             given=given,
-            weight=torch.where(_covered(scene, frames, view), OBJECT_WEIGHT, 1.0) * ~is_clean[:, None],
+            weight=_weights(scene, frames, view) * ~is_clean[:, None],
             flag=torch.where(is_clean, bool(rng.random() < 0.7), text is not None),
             caption=rows,
             caption_mask=mask,
@@ -153,11 +165,9 @@ class Examples:
             priority[shown] += 2 * (0 <= thing.y - top < height and 0 <= thing.x - left < width)
         index = np.append(np.sort(np.argsort(-priority)[:clean]), HIDING_CHUNKS)
         u = rng.random(1) * rng.choice([0.55, 1], p=[0.6, 0.4])  # memory matters while the shapes are still noise
-        clip = self._clip(scene, scene.caption, View(top, left, height, width), index, u)
-        clip.weight[clip.weight == 1] = 0.4
-        return clip
+        return self._clip(scene, scene.caption, View(top, left, height, width), index, u)
 
-    def _group(self, name: str, clips: list[Clip], height: int, frozen: bool = True, native: bool = False) -> Group:
+    def group(self, name: str, clips: list[Clip], height: int, frozen: bool = True, native: bool = False) -> Group:
         stacked = Clip(*map(torch.stack, zip(*clips, strict=True)))
         chunks, tokens = stacked.given.shape[1:]
         clean, rows = int(stacked.given[0].all(1).sum()), height // TOKEN_PIXELS
@@ -173,21 +183,21 @@ class Examples:
         flying = int(rng.choice([2, 3, 4]))
         parts = [self.pan(64, clean, flying) for _ in range(12 // flying)]
         return [
-            self._group("first", [self.first() for _ in range(6)], SIZE),
-            self._group("whole", whole, SIZE, native=rng.random() < 0.5),
-            self._group("parts", parts, 64, native=rng.random() < 0.5),
-            self._group("next", [self.pan(64, 1, 1) for _ in range(3)], 64, frozen=False),
+            self.group("first", [self.first() for _ in range(6)], SIZE),
+            self.group("whole", whole, SIZE, native=rng.random() < 0.5),
+            self.group("parts", parts, 64, native=rng.random() < 0.5),
+            self.group("next", [self.pan(64, 1, 1) for _ in range(3)], 64, frozen=False),
             self._occasional(),
         ]
 
     def _occasional(self) -> Group:
         rng, draw = self.rng, self.rng.random()
         if draw < 0.2:
-            return self._group("hiding", [self.hiding(SIZE, SIZE, int(rng.choice([5, 5, 6, 9])))], SIZE)
+            return self.group("hiding", [self.hiding(SIZE, SIZE, int(rng.choice([5, 5, 6, 9])))], SIZE)
         if draw < 0.3:
             height, width = rng.permutation([64, SIZE]).tolist()
-            return self._group("hiding half", [self.hiding(height, width, 2) for _ in range(2)], height, frozen=False)
+            return self.group("hiding half", [self.hiding(height, width, 2) for _ in range(2)], height, frozen=False)
         if draw < 0.5:
             clean = int(rng.choice([2, 4, 6]))
-            return self._group("back", [self.comes_back(clean) for _ in range(4)], 64)
-        return self._group("whole next", [self.pan(SIZE, 1, 1) for _ in range(2)], SIZE)
+            return self.group("back", [self.comes_back(clean) for _ in range(4)], 64)
+        return self.group("whole next", [self.pan(SIZE, 1, 1) for _ in range(2)], SIZE)
