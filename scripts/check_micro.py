@@ -1,6 +1,6 @@
 """Check micro against its captions, its training clips' detail, and photographs that it never saw.
 
-python -m scripts.check_micro captions --sheet docs/images/micro.png --gif docs/images/micro.gif
+python -m scripts.check_micro captions --sheet docs/images/micro.jpg --gif docs/images/micro.gif
 python -m scripts.check_micro photographs
 python -m scripts.check_micro back
 """

@@ -1,29 +1,43 @@
 """Recall against the history's bytes, for each KV method, on micro's memory test or on nano's.
 
-python -m scripts.recall_curve --plot docs/images/micro_recall.png --picture docs/images/micro_hiding.png
+python -m scripts.recall_curve --plot docs/images/micro_recall.png --picture docs/images/micro_hiding.jpg
 python -m scripts.recall_curve model=nano --budget 10 --budget 20 --budget 40
 """
 
 import argparse
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from scipy.stats import binomtest
+from torch import Tensor
+from tqdm import tqdm
 
 import inference
+from inference.core.run import KV, Attention, Cache, Denoiser, Heads, Run
+from inference.engine.output import Output
 from inference.engine.pipeline import Pipeline
 from inference.micro import recall as micro
 from inference.nano import recall as nano
 from inference.nano.scenes import CHUNK_FRAMES
-from scripts.timing import arguments, print_row, print_table
+from scripts.timing import arguments, print_table
 
-METHODS = ("kv=window", "kv=window kv.sinks=0.25", "kv=importance", "kv=novelty", "kv=novelty kv.bits=4")
-BUDGETS_KIB = (160, 320, 640, 1280)
+METHODS = (
+    "kv=window",
+    "kv=importance",
+    "kv=merge",
+    "kv=novelty",
+    "kv=digest kv.bits=null",
+    "kv=digest",
+    "kv=window kv.bits=8",
+)
+BUDGETS_KIB = (160, 320, 960)
 """A chunk of micro's takes 320."""
 
 Clip = micro.RecallClip | nano.RecallClip
@@ -44,32 +58,66 @@ def point(kib: float, shares: list[float]) -> Point:
     return Point(kib, fmean(shares), *binomtest(round(sum(shares)), len(shares)).proportion_ci(method="wilson"))
 
 
-class MemoryTest:
-    """Clips whose prefixes are encoded once for all settings."""
+class Recorder:
+    """A cache for a run that sees only itself. It notes each layer's queries, keys and values."""
 
-    def __init__(self, pipe: Pipeline, clips: list[Clip]) -> None:
-        self.pipe, self.clips = pipe, clips
-        self.calls: list[dict[str, Any]] = [
-            given | {"video": None, "prefix_latents": pipe.vae.encode(torch.tensor(given["video"]))[None]}
-            for given in (clip.arguments for clip in clips)
-        ]
+    def __init__(self) -> None:
+        self.layers: list[Heads] = []
 
-    def measure(self, *overrides: str) -> Point:
-        variant, shares, peak = self.pipe.variant(*overrides), [], 0
-        for clip, call in zip(self.clips, self.calls, strict=True):
-            out = variant(**call)
-            shares.append(float(clip.recalled(np.asarray(out.frames))))
-            peak = max(peak, out.stats["kv_bytes_peak"])
-        return point(peak / 1024, shares)
+    def attend(self, layer: int, run: Run, heads: Heads, attention: Attention | None) -> Tensor | None:
+        self.layers.append(heads)
+        return attention(heads.queries, [KV(heads.keys, heads.values)]) if attention else None
 
-    def picture(self, path: Path) -> None:
-        """For the first clips, a frame of each chunk of the prefix; then what `kv=full` and `kv=window` draw next."""
-        variants, rows = [self.pipe.variant(f"kv={kv}") for kv in ("full", "window")], []
-        for clip, call in zip(self.clips[:3], self.calls, strict=False):
-            prefix = clip.arguments["video"][1::CHUNK_FRAMES]
-            made = [np.asarray(variant(**call).frames)[1] for variant in variants]
-            rows.append(np.hstack([*prefix, np.full_like(made[0][:, :16], 255), *made]))
-        Image.fromarray(np.vstack([row[:, -min(row.shape[1] for row in rows) :] for row in rows])).save(path)
+    def end_layer(self, layer: int) -> None:
+        pass
+
+
+class SharedPrefix:
+    """A denoiser that runs a prefix once for all settings: its chunks see only themselves, whatever is kept."""
+
+    def __init__(self, denoiser: Denoiser) -> None:
+        self.denoiser, self.embed, self.null_caption = denoiser, denoiser.embed, denoiser.null_caption
+        self.recorded: dict[int, tuple[Tensor, Recorder]] = {}
+
+    def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
+        run, chunk = runs[0], runs[0].route.chunk
+        if len(runs) > 1 or run.route.kind != "clean" or run.route.history:
+            return self.denoiser(runs, cache)
+        if chunk not in self.recorded or not torch.equal(self.recorded[chunk][0], run.latent):
+            self.recorded[chunk] = run.latent, Recorder()
+            self.denoiser(runs, self.recorded[chunk][1])
+        for layer, heads in enumerate(self.recorded[chunk][1].layers):
+            cache.attend(layer, run, heads, None)
+            cache.end_layer(layer)
+        return [None]
+
+
+def outputs(pipe: Pipeline, clips: Sequence[Clip], settings: Sequence[str]) -> Iterator[list[Output]]:
+    """For each clip, what each setting draws next. A setting is KV overrides, with spaces between them."""
+    denoiser = SharedPrefix(pipe.denoiser)
+    variants = [pipe.variant(*setting.split(), denoiser=denoiser) for setting in settings]
+    for clip in clips:
+        given = clip.arguments
+        given["prefix_latents"] = pipe.vae.encode(torch.tensor(given.pop("video")))[None]
+        yield [variant(**given) for variant in variants]
+
+
+def measure(pipe: Pipeline, clips: Sequence[Clip], settings: Sequence[str]) -> dict[str, Point]:
+    found = [
+        [(out.stats["kv_bytes_peak"] / 1024, clip.recalled(np.asarray(out.frames))) for out in made]
+        for clip, made in zip(tqdm(clips), outputs(pipe, clips, settings), strict=True)
+    ]
+    kibs, shares = np.transpose(found)
+    return {name: point(kib.max(), own.tolist()) for name, kib, own in zip(settings, kibs, shares, strict=True)}
+
+
+def picture(pipe: Pipeline, clips: Sequence[Clip], path: Path) -> None:
+    """A frame of each chunk of the prefix; then what `kv=full` and `kv=window` draw next."""
+    rows = []
+    for clip, made in zip(clips, outputs(pipe, clips, ["kv=full", "kv=window"]), strict=True):
+        prefix, frames = clip.arguments["video"][1::CHUNK_FRAMES], [np.asarray(out.frames)[1] for out in made]
+        rows.append(np.hstack([*prefix, np.full_like(frames[0][:, :16], 255), *frames]))
+    Image.fromarray(np.vstack([row[:, -min(row.shape[1] for row in rows) :] for row in rows])).save(path)
 
 
 def plot(curves: dict[str, list[Point]], path: Path) -> None:
@@ -98,20 +146,21 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = _arguments()
-    pipe = inference.load("model=micro", "num_inference_steps=8", "progress=false", *args.overrides)
+    pipe = inference.load("model=micro", "num_inference_steps=4", "progress=false", *args.overrides)
     world = nano if pipe.settings.model.name.startswith("nano") else micro
     numbers = range(args.first_clip, args.first_clip + args.clips)
-    test = MemoryTest(pipe.variant(*world.RECALL_OVERRIDES), [world.RecallClip(number) for number in numbers])
+    pipe, clips = pipe.variant(*world.RECALL_OVERRIDES), [world.RecallClip(number) for number in numbers]
     if args.picture:
-        test.picture(args.picture)
-    budgets, curves = args.budget or BUDGETS_KIB, {"kv=full": [(full := test.measure("kv=full"))]}
-    print(f"`kv=full` holds {full.kib:.0f} KiB and recalls {full}.\n")
-    print_table(["Recall (95% interval)", *(f"{budget} KiB" for budget in budgets)], [])
-    for method in args.method or METHODS:
-        curves[method] = [test.measure(*method.split(), f"kv.budget={budget}KiB") for budget in budgets]
-        print_row([f"`{method}`", *curves[method]])
+        picture(pipe, clips[:3], args.picture)
+    budgets = args.budget or BUDGETS_KIB
+    rows = {method: [f"{method} kv.budget={kib}KiB" for kib in budgets] for method in args.method or METHODS}
+    points = measure(pipe, clips, ["kv=full", *chain(*rows.values())])
+    curves = {method: [points[setting] for setting in row] for method, row in rows.items()}
+    print(f"`kv=full` holds {points['kv=full'].kib:.0f} KiB and recalls {points['kv=full']}.\n")
+    header = ["Recall (95% interval)", *(f"{kib} KiB" for kib in budgets)]
+    print_table(header, [[f"`{method}`", *curve] for method, curve in curves.items()])
     if args.plot:
-        plot(curves, args.plot)
+        plot(curves | {"kv=full": [points["kv=full"]]}, args.plot)
 
 
 if __name__ == "__main__":
