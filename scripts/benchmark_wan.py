@@ -33,7 +33,7 @@ from inference.kv.cache import KVCache
 from inference.planning.memory import estimate_memory
 from inference.planning.work import count_work
 from scripts.benchmark_memory import peak_resident_bytes
-from scripts.timing import Timer, add_timer, arguments, print_table, random_prompt, seconds
+from scripts.timing import Timer, add_timer, arguments, print_row, print_table, random_prompt, seconds
 
 COMMON = "model=longlive model.layers=2 model.dtype=float32 model.vae.dtype=float32 device=cpu progress=false"
 MEMORY_CASES = {
@@ -135,12 +135,11 @@ def _peak(overrides: Sequence[str], prefix: int, decodes: bool) -> list[str]:
 
 
 def memory(overrides: Sequence[str], folder: Path, timer: Timer) -> None:
-    rows = []
+    print_table(["Run", "Peak, GB", "`plan`, GB", "FLOPs, planned / made"], [])
     for name, (own, prefix, decodes) in MEMORY_CASES.items():
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:  # so that no task's peak is another's
             written = pool.submit(write_weights, [*overrides, *own.split()], folder).result()
-            rows.append([name, *pool.submit(_peak, written, prefix, decodes).result()])
-    print_table(["Run", "Peak, GB", "`plan`, GB", "FLOPs, planned / made"], rows)
+            print_row([name, *pool.submit(_peak, written, prefix, decodes).result()])
 
 
 def length(overrides: Sequence[str], folder: Path, timer: Timer) -> None:
