@@ -138,6 +138,7 @@ class WanVAE:
         share = size * (width / RELEASED_WIDTH) ** 2
         # Fitted to the tensors alive in a residual block at the full size, with those of the stages above it.
         scratch = pixels * width * ((5 * frames + 7) * size + 2 * frames)
+        scratch += pixels * width * (frames + REMEMBERED_FRAMES) * size  # a convolution's reordered copy of its input
         latents, block = pixels // SPACE_FACTOR**2, settings.geometry.chunk_frames
         state = REMEMBERED_FRAMES * REMEMBERED_WIDTHS * width * size * latents
         attention = block * 16 * width * latents**2

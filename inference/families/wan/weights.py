@@ -13,8 +13,10 @@ from inference.core.layout import Stored
 from inference.errors import InputError, require
 
 GENERATORS = ("generator_ema", "generator")
-REMAP_BYTES = 1 << 28
+REMAP_BYTES = 1 << 27
 """A file is mapped anew after so much has been read, which lets its pages leave the process."""
+MERGED_ROWS = 128
+"""Rows that are in fp32 at a time. Whole tensors would leave holes in the heap between the weights that stay."""
 
 Tensors = dict[str, Tensor]
 
@@ -67,12 +69,15 @@ class PickledTensors:
         require(isinstance(content, dict), f"{file} holds no dictionary of weights. Is it the right file?")
         self._mapped, self._bytes_read = self._select(file, content), 0
 
-    def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Always a copy, since a view would keep the whole file mapped."""
+    def view(self, name: str) -> Tensor:
+        """To drop soon, since it keeps the whole file mapped."""
         if self._bytes_read > REMAP_BYTES:
             self._map()
         self._bytes_read += self._mapped[name].nbytes
-        return self._mapped[name].detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return self._mapped[name].detach()
+
+    def read(self, name: str, dtype: torch.dtype) -> Tensor:
+        return self.view(name).to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     def borrow(self, name: str, dtype: torch.dtype) -> Tensor:
         return self.read(name, dtype)
@@ -105,6 +110,10 @@ class WanCheckpoint(PickledTensors):
         factors = [f"{name.removesuffix('.weight')}.lora_{x}.weight" for x in "AB"]
         if self._lora is None or factors[0] not in self._lora.stored:
             return super().read(name, dtype)
-        down, up = (self._lora.read(factor, torch.float32) for factor in factors)
+        down, up = (self._lora.view(factor).float() for factor in factors)
         scale = 1.0 if self._alpha is None else self._alpha / len(down)
-        return super().read(name, torch.float32).addmm_(up, down, alpha=scale).to(dtype)
+        weight = self.view(name)
+        merged = torch.empty(weight.shape, dtype=dtype)
+        for result, plain, left in zip(*(tensor.split(MERGED_ROWS) for tensor in (merged, weight, up)), strict=True):
+            result.copy_(plain.float().addmm(left, down, alpha=scale))
+        return merged

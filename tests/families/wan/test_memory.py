@@ -59,7 +59,8 @@ def test_decoding(dtype, frames):
         list(map(len, stream.values(frame)))
     assert planned.decoder + planned.encoder == sum(parameter.nbytes for parameter in vae.network.parameters())
     assert planned.state == pytest.approx(state, rel=0.01)
-    assert planned.state + planned.scratch == pytest.approx(tracked.peak, rel=0.05)
+    inside_a_convolution = (frames + 2) * 96 * 480 * 832 * vae.dtype.itemsize  # no tensor, so it is not tracked
+    assert planned.state + planned.scratch == pytest.approx(tracked.peak + inside_a_convolution, rel=0.05)
     assert planned.flops == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
 
 
