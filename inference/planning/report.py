@@ -41,7 +41,8 @@ def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     yield "Memory" + (f", for each of {job.ranks} ranks" if job.ranks > 1 else "")
     yield _row("DiT weights", gigabytes(memory.dit), precision + (", streamed" if settings.offload else ""))
     yield _row("T5 weights", gigabytes(memory.text_encoder), text if memory.text_encoder else "not counted")
-    yield _row("VAE weights", gigabytes(memory.vae), "encoder and decoder" if job.prefix else "the decoder")
+    halves = "encoder and decoder" if job.prefix else "the decoder"
+    yield _row("VAE weights", gigabytes(memory.vae), halves + ", with its state" * settings.geometry.causal_vae)
     yield _row("K/V, finished chunks", gigabytes(memory.history), parked)
     yield _row("K/V, kept for reuse", gigabytes(memory.in_flight))
     yield _row("activations", gigabytes(memory.activations), f"up to {work.step_runs:.0f} runs a step")
