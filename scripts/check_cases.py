@@ -20,10 +20,9 @@ def main() -> None:
     geometry, rows = nano.settings.geometry, nano.encode_prompts([PROMPT])[0][None]
     prefix = nano(prompt_embeds=rows, num_frames=16, output_type="latent").latents.half()
     noise = torch.randn(1, *geometry.latent_shape(8), generator=torch.Generator().manual_seed(0)).half()
-    given = {"prompt_embeds": rows, "prefix_latents": prefix, "latents": noise}
-    tensors = dict(given)
+    tensors = {"prompt_embeds": rows, "prefix_latents": prefix, "latents": noise}
     for index, (name, overrides) in enumerate(OVERRIDES.items()):
-        out = nano.variant(*overrides)(**{key: tensor.float() for key, tensor in given.items()})
+        out = nano.variant(*overrides)(prompt_embeds=rows, prefix_latents=prefix.float(), latents=noise.float())
         tensors[f"{name}.latents"] = out.latents
         if index == 0:
             tensors[f"{name}.frames"] = torch.tensor(out.frames[: geometry.chunk_pixel_frames])

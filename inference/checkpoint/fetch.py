@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, errors, hf_hub_download, hf_hub_url
@@ -96,7 +97,7 @@ class _Listed:
         url = hf_hub_url(self.of.repository, self.file.path, revision=self.commit)
         with self.partial.open("ab") as file:
             if file.tell() < self.file.size:
-                known = {"resume_size": file.tell(), "expected_size": self.file.size}
+                known: dict[str, Any] = {"resume_size": file.tell(), "expected_size": self.file.size}
                 http_get(url, file, headers=build_hf_headers(), displayed_filename=self.path.name, **known)
         self._require_sound(self.partial)
         self.partial.replace(self.blob)
@@ -126,7 +127,7 @@ def _list(files: HubFiles, commit: str) -> list[_Listed]:
     with _naming(files):
         tree = list(HfApi().list_repo_tree(files.repository, files.folder or None, revision=commit))
     named = {Path(entry.path).name: entry for entry in tree if isinstance(entry, RepoFile)}
-    wanted = {}
+    wanted: dict[str, RepoFile] = {}
     for pattern in files.names:
         matches = {name: entry for name, entry in named.items() if fnmatchcase(name, pattern)}
         require(matches, f"{files.location} has no {pattern} at {commit[:7]}. Correct {files.key} or model.revision.")

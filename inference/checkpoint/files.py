@@ -61,14 +61,14 @@ class TensorFiles:
         data = torch.empty(like.nbytes, dtype=torch.uint8, device="cpu")
         with path.open("rb") as file:
             file.seek(self._offsets[name])
-            whole = file.readinto(data.numpy()) == like.nbytes
+            whole = file.readinto(data.numpy().data) == like.nbytes
         require(whole, f"{path} was cut short while it was in use. Download it again.")
         return data.view(like.dtype).reshape(like.shape).to(dtype)
 
     @cached_property
     def _offsets(self) -> dict[str, int]:
         """Where each tensor starts. A file is its header's length in 8 bytes, that header, and the data."""
-        offsets = {}
+        offsets: dict[str, int] = {}
         for path in self.paths:
             with path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

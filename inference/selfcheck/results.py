@@ -74,7 +74,7 @@ def attention_result(settings: Settings, device: torch.device) -> Result:
     geometry, attention = settings.geometry, instantiate(settings.attention)
     queries, blocks = attention_inputs(geometry, min(geometry.chunk_tokens, MOST_QUERIES), 2, device)
     rows = torch.linspace(0, queries.shape[1] - 1, COMPARED_QUERIES).long()
-    keys, values = (torch.cat([block[part] for block in blocks], 1).cpu().double() for part in (0, 1))
+    keys, values = (torch.cat(parts, 1).cpu().double() for parts in zip(*(block[:2] for block in blocks), strict=True))
     grouped = rearrange(queries.cpu()[:, rows].double(), "(h g) n d -> h (g n) d", h=geometry.kv_heads)
     expected = (grouped @ keys.mT * geometry.head_size**-0.5).softmax(-1) @ values
 

@@ -74,7 +74,7 @@ def _pickled(specs: Sequence[TensorSpec]) -> Served:
 def _shards(specs: Sequence[TensorSpec], stem: str, suffix: str) -> Iterator[tuple[str, Served]]:
     """Two, and their index."""
     middle = int(np.searchsorted(np.cumsum([spec.nbytes for spec in specs]), sum(s.nbytes for s in specs) / 2)) or 1
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate((specs[:middle], specs[middle:]), 1):
         name = f"{stem}-{number:05}-of-00002{suffix}"
         files |= {spec.name: name for spec in shard}
