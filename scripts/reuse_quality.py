@@ -36,7 +36,7 @@ REACH = "model.sampler.noise2clean_kvrange"
 SPARSE = MappingProxyType(
     {
         "attention=sparse attention.keep=0.25": f"{REACH}=[2,2,2,2]",
-        "attention=sparse attention.keep=0.125": f"{REACH}=[1,1,2,2]",
+        "attention=sparse attention.keep=0.125": f"{REACH}=[1,2,2,2]",
     }
 )
 """Each with a shorter reach of about the same work."""
@@ -126,7 +126,7 @@ def main() -> None:
     elif args.table == "curves":
         curves(_trial(args, 4, "alone_run=false"), args.plot)
     else:
-        sparse(_trial(args, 24, "alone_run=false", "num_inference_steps=4"))
+        sparse(_trial(args, 24, "alone_run=false", "num_inference_steps=8"))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ GATHERED_VALUES = 1 << 22
 GATHERED_VALUES_ON_GPU = 1 << 26
 """Tiles of queries go together while the keys gathered for them have no more values than this."""
 LARGE_TILE = 32
-"""From this size on, four times as many queries share a choice, so that gathering is cheap beside the products."""
+"""From this size on, eight times as many queries share a choice, so that gathering is cheap beside the products."""
 
 
 class Tiles(NamedTuple):
@@ -43,9 +43,10 @@ class Tiles(NamedTuple):
         return Tiles(weights @ self.keys, weights @ self.values, bias)
 
     def attend(self, queries: Tensor, chosen: Tensor) -> Part:
-        """Each tile of queries [KV heads, query tiles, rows, head size] over its `chosen` tiles."""
-        heads, tiles = self.keys.shape[:2]
-        index = (chosen + tiles * torch.arange(heads, device=chosen.device)[:, None, None]).flatten()
+        """Each tile of queries [heads, query tiles, tokens, head size] over its `chosen` tiles."""
+        kv_heads, tiles = self.keys.shape[:2]
+        kv_head = torch.arange(len(chosen), device=chosen.device) // (len(chosen) // kv_heads)
+        index = (chosen + tiles * kv_head[:, None, None]).flatten()
 
         def gathered(tensor: Tensor, last: Sequence[int]) -> Tensor:
             return tensor.flatten(0, 1).index_select(0, index).view(*chosen.shape[:2], *last)
@@ -72,14 +73,11 @@ def _divided(others: KV, order: Tensor, tile: int) -> tuple[KV, Tiles]:
 
 
 def ranked_tiles(pooled: Tensor, stand_ins: Tiles) -> Tensor:
-    """[KV heads, query tiles, key tiles], the most attended first, for mean queries [KV heads, group, tiles, size].
-
-    The query heads of a KV head share one ranking, so its keys are gathered once for them all.
-    """
+    """[heads, query tiles, key tiles], the most attended first, for mean queries [KV heads, group, tiles, size]."""
     logits = pooled.float() @ stand_ins.keys[:, None, :, 0].float().mT * pooled.shape[-1] ** -0.5
     if stand_ins.bias is not None:
         logits = logits + stand_ins.bias[:, None].mT
-    return logits.softmax(-1).sum(1).argsort(dim=-1, descending=True, stable=True)
+    return logits.flatten(0, 1).argsort(dim=-1, descending=True, stable=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +88,7 @@ class Sparse:
 
     keep: float = 0.25
     tile: int | None = None
-    """The keys in a tile. By default the power of two below the root of a chunk's tokens: 64 of 12,150."""
+    """The keys in a tile. By default 64, or as many fewer as leave 32 tiles to a chunk."""
 
     @property
     def tolerance(self) -> float:
@@ -106,10 +104,11 @@ class Sparse:
     def __call__(self, queries: Tensor, blocks: Sequence[KV]) -> Tensor:
         return auto_attention(queries, blocks)
 
-    def tile_sizes(self, geometry: Geometry) -> tuple[int, int]:
-        """Of queries, and of keys."""
-        tile = self.tile or max(2, 1 << (geometry.chunk_tokens.bit_length() - 1) // 2)
-        return tile * (4 if tile >= LARGE_TILE else 1), tile
+    def tile_sizes(self, geometry: Geometry, queries: int) -> tuple[int, int]:
+        """Of queries, as equal as can be; and of keys."""
+        tile = self.tile or min(64, max(2, 1 << geometry.chunk_tokens.bit_length() >> 6))
+        most = tile * (8 if tile >= LARGE_TILE else 1)
+        return math.ceil(queries / math.ceil(queries / most)), tile
 
     def _kept(self, tiles: ArrayLike) -> NDArray[np.int64]:
         return np.ceil(np.multiply(tiles, self.keep) - 1e-9).astype(np.int64)
@@ -119,7 +118,7 @@ class Sparse:
 
         It counts the stand-ins, the padding of the last tile of queries, and the choosing, which needs no values.
         """
-        query_tile, tile = self.tile_sizes(geometry)
+        query_tile, tile = self.tile_sizes(geometry, queries)
         tiles, spare = np.divmod(others, tile)
         kept, query_tiles = self._kept(tiles), math.ceil(queries / query_tile)
         sparse = query_tiles * query_tile * (own + spare + kept * tile + tiles - kept) + query_tiles * tiles // 2
@@ -129,15 +128,17 @@ class Sparse:
         """For `plan`: the joined K/V and their sorted copy, the sorted queries and their results, and a gather."""
         queries = geometry.heads * geometry.chunk_tokens * geometry.head_size * (geometry.itemsize if on_gpu else FP32)
         most = 2 * (GATHERED_VALUES_ON_GPU if on_gpu else GATHERED_VALUES) * geometry.itemsize
-        one = self.keep * seen_bytes
-        gathered = min(max(most, one), one * geometry.chunk_tokens / self.tile_sizes(geometry)[0])
+        one = self.keep * seen_bytes * geometry.heads / geometry.kv_heads
+        gathered = min(
+            max(most, one), one * geometry.chunk_tokens / self.tile_sizes(geometry, geometry.chunk_tokens)[0]
+        )
         return max(2 * seen_bytes, seen_bytes + 3 * queries + gathered)
 
     def self_attention(self, queries: Tensor, blocks: Sequence[KV], site: Site) -> Tensor:
         *others, own = blocks
         kv_heads, tokens, seen = len(own.keys), queries.shape[1], sum(block.keys.shape[1] for block in others)
         site.tally.attended_pairs += int(self.pairs(site.geometry, tokens, own.keys.shape[1], seen))
-        query_tile, tile = self.tile_sizes(site.geometry)
+        query_tile, tile = self.tile_sizes(site.geometry, tokens)
         kept = int(self._kept(seen // tile))
         if kept == seen // tile:
             return auto_attention(queries, blocks)
@@ -152,24 +153,21 @@ class Sparse:
 
         order = tile_order(joined_positions([site.query_positions], device), grid, query_tile)[0]
         padded = torch.cat([order, order[-1:].expand(-tokens % query_tile)])
-        tiled = rearrange(queries[:, padded], "(h g) (n t) d -> h n (g t) d", h=kv_heads, t=query_tile).contiguous()
-        result = _attend_tiles(tiled, query_tile, whole, tiles, kept)
-        result = rearrange(result, "h n (g t) d -> (n t) (h g) d", t=query_tile)
+        result = _attend_tiles(queries[:, padded].contiguous().unflatten(1, (-1, query_tile)), whole, tiles, kept)
+        result = rearrange(result, "h n t d -> (n t) h d")
         return result.to(queries.dtype).index_select(0, order.argsort()).transpose(0, 1)
 
 
-def _attend_tiles(queries: Tensor, query_tile: int, whole: KV, tiles: Tiles, kept: int) -> Tensor:
-    """Queries [KV heads, tiles, group x tokens, size] over all of `whole`, `kept` tiles, and the rest's stand-ins."""
-    stand_ins = tiles.stand_ins()
-    pooled = rearrange(queries, "h n (g t) d -> h g n t d", t=query_tile).mean(3)
-    ranked = ranked_tiles(pooled, stand_ins)
+def _attend_tiles(queries: Tensor, whole: KV, tiles: Tiles, kept: int) -> Tensor:
+    """Queries [heads, tiles, tokens, size] over all of `whole`, `kept` tiles, and the stand-ins of the rest."""
+    (kv_heads, count, tile, size), stand_ins = tiles.keys.shape, tiles.stand_ins()
+    ranked = ranked_tiles(queries.mean(2).unflatten(0, (kv_heads, -1)), stand_ins)
     bias = None if whole.bias is None else whole.bias[None]
-    seen = attend_part(queries.flatten(1, 2)[None], whole.keys[None], whole.values[None], bias)
-    result, log_mass = (part[0].unflatten(1, queries.shape[1:3]) for part in seen)
+    seen = attend_part(queries.view(1, kv_heads, -1, size), whole.keys[None], whole.values[None], bias)
+    result, log_mass = seen.result.reshape(queries.shape), seen.log_mass.reshape(queries.shape[:3])
 
-    heads, count, tile, size = tiles.keys.shape
     most = GATHERED_VALUES if queries.is_cpu else GATHERED_VALUES_ON_GPU
-    together = max(1, most // (heads * max(kept * tile, count) * size))
+    together = max(1, most // (len(queries) * max(kept * tile, count) * size))
     for start in range(0, queries.shape[1], together):
         some = slice(start, start + together)
         means = stand_ins.attend(queries[:, some], ranked[:, some, kept:])

@@ -48,29 +48,35 @@ def draw(nano):
 
 def masked_reference(method, queries, blocks, site):
     """One softmax over all keys and all stand-ins, in which a mask picks one or the other for each tile."""
-    (query_tile, tile), grid, cpu = method.tile_sizes(site.geometry), site.geometry.grid, queries.device
+    (query_tile, tile), grid, cpu = (
+        method.tile_sizes(site.geometry, queries.shape[1]),
+        site.geometry.grid,
+        queries.device,
+    )
     kv_heads, size = len(blocks[0].keys), queries.shape[2]
     keys, values, bias = join(blocks, kv_heads)
     bias = torch.zeros(keys.shape[:2]) if bias is None else bias[:, 0]
     orders = tile_order(joined_positions(site.key_positions[:-1], cpu), grid, tile).expand(kv_heads, -1)
     query_order = tile_order(joined_positions([site.query_positions], cpu), grid, query_tile)[0]
-    out = torch.empty_like(queries).unflatten(0, (kv_heads, -1))
-    for head, group in enumerate(queries.unflatten(0, (kv_heads, -1))):
+    out = torch.empty_like(queries)
+    for own, result, head in zip(
+        queries, out, torch.arange(kv_heads).repeat_interleave(len(queries) // kv_heads), strict=True
+    ):
         tiles = orders[head, orders.shape[1] % tile :].view(-1, tile)
         weights = bias[head, tiles].softmax(1)[..., None]
         mean_keys, mean_values = ((weights * part[head, tiles]).sum(1) for part in (keys, values))
         sizes = bias[head, tiles].logsumexp(1)
         for rows in query_order.split(query_tile):
-            pooled = group[:, [*rows, *rows[-1:].repeat(query_tile - len(rows))]].mean(1)
-            scores = (pooled @ mean_keys.T / size**0.5 + sizes).softmax(1).sum(0)
+            pooled = own[[*rows.tolist(), *[rows[-1].item()] * (query_tile - len(rows))]].mean(0)
+            scores = mean_keys @ pooled / size**0.5 + sizes
             kept = torch.zeros(len(tiles), dtype=torch.bool)
             kept[scores.topk(math.ceil(method.keep * len(tiles))).indices] = True
             mask = torch.cat(
                 [bias[head].index_fill(0, tiles[~kept].flatten(), -math.inf), sizes.where(~kept, -math.inf)]
             )
-            logits = group[:, rows] @ torch.cat([keys[head], mean_keys]).T / size**0.5 + mask
-            out[head][:, rows] = logits.softmax(2) @ torch.cat([values[head], mean_values])
-    return out.flatten(0, 1)
+            logits = own[rows] @ torch.cat([keys[head], mean_keys]).T / size**0.5 + mask
+            result[rows] = logits.softmax(1) @ torch.cat([values[head], mean_values])
+    return out
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -109,12 +115,12 @@ def test_bf16_stays_near_fp32(draw, relative_error):
 
 def test_tiles_are_compact_where_they_do_not_divide_the_frame():
     geometry = compose(["model=magi_4.5b_distill"]).geometry
-    assert Sparse().tile_sizes(geometry) == (256, 64)
+    assert Sparse().tile_sizes(geometry, 12150) == (507, 64)
     tiles = tile_order(torch.arange(12150)[None], geometry.grid, 64)[0, : 189 * 64].view(-1, 64)
     rows, columns = ((along.amax(1) - along.amin(1) + 1).float() for along in (tiles // 45 % 45, tiles % 45))
     assert (rows.median(), columns.median()) == (6, 6)
     assert (rows.maximum(columns) > 12).sum() <= 2  # where one pair of frames ends and the next begins
-    assert Sparse().pairs(geometry, 12150, 12150, 4 * 12150) / (5 * 12150**2) == pytest.approx(0.415, abs=0.005)
+    assert Sparse().pairs(geometry, 12150, 12150, 4 * 12150) / (5 * 12150**2) == pytest.approx(0.41, abs=0.005)
 
 
 @pytest.mark.parametrize("kv", ["native", "full kv.bits=4", "importance", "merge kv.allocation=heads", "gated_delta"])

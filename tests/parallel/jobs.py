@@ -137,6 +137,7 @@ JOBS = {
     "motioncache": _short(
         "reuse=motioncache", "reuse.warmup_steps=2", "reuse.tokens_from_step=2", "reuse.threshold=0.04"
     ),
+    "sparse": _short("attention=sparse", "attention.tile=3", "kv=merge", "kv.allocation=pyramid"),
     "few_tokens": _short(reuse=FewTokens()),
     "importance": _short("reuse=forecast", "reuse.plan=[1,1,2,2]", "kv=importance", "kv.budget=0.75", "num_frames=48"),
     "hidden_object": _short(kv=ReadsHidden()),
