@@ -6,7 +6,7 @@ from torch import Tensor
 
 from inference.core.settings import MAX_STEPS
 from inference.errors import require, require_whole
-from inference.reuse.plans import Offsets, Plan, is_nested, resolve
+from inference.reuse.plans import SIXTEENTHS, Offsets, Plan, is_nested, resolve
 from inference.reuse.policy import Choice, Clock, Flight, ReusePolicy, Window
 
 
@@ -55,6 +55,11 @@ class Forecast(ReusePolicy):
     def choose(self, window: Window) -> list[Choice]:
         return [self.fixed_choice(flight.step, window.clock) for flight in window.flights]
 
+    def _damping(self, step: int, clock: Clock) -> float:
+        """The presets' plans do not extrapolate while guidance acts: it turns the velocity too sharply."""
+        is_presets = isinstance(self.plan, str) and (self.plan, True) in SIXTEENTHS
+        return 0 if is_presets and clock.guided and step < max(clock.jumps, default=clock.steps) else self.damping
+
     def advance(self, flight: Flight, velocity: Tensor | None, clock: Clock) -> Tensor:
         notes, step, latent = flight.notes, flight.step, flight.latent
         last = notes.get("last_run", 0)
@@ -71,6 +76,6 @@ class Forecast(ReusePolicy):
             slope = (velocity - notes["velocity"]) / elapsed
             lever = sum(clock.size(skip) * (clock.times[skip] - clock.times[last]) for skip in range(last, step))
             latent = latent + lever * (slope - notes["slope"])
-            notes["slope"] = self.damping * slope
+            notes["slope"] = self._damping(step, clock) * slope
         notes["velocity"], notes["last_run"] = velocity, step
         return latent + clock.size(step) * velocity

@@ -25,14 +25,14 @@ SIXTEENTHS = MappingProxyType(
         ("balanced2", False): ((8,), (0, 8), (0, 4, 8, 12), (0, 4, 8, 12, 14, 15)),
         ("fast2", False): ((8,), (8,), (0, 8), (0, 8, 12, 14)),
         ("turbo", False): ((8,), (8,), (8,), (0, 8, 14)),
-        ("balanced2", True): ((0, 8), (0, 8), (0, 4, 8, 12), (0, 4, 8, 12, 14)),
-        ("fast2", True): ((4, 12), (4, 12), (4, 12), (0, 4, 12, 14)),
-        ("turbo", True): ((13,), (13,), (6, 13), (0, 6, 13)),
+        ("balanced2", True): ((0, 8), (0, 4, 8, 12), (0, 4, 8, 12), (0, 4, 8, 12, 14)),
+        ("fast2", True): ((0,), (0, 8), (0, 8), (0, 8, 12, 14)),
+        ("turbo", True): ((0,), (0, 8), (0, 8), (0, 8, 14)),
     }
 )
 """By name and whether there is guidance: where runs fall, in sixteenths of a stage, at any step count.
 
-Tuned on micro. Records and resume states hold only a plan's name, so a released plan never changes.
+Tuned on micro and nano_base. Records and resume states hold only a plan's name, so a released plan never changes.
 """
 
 

@@ -12,9 +12,9 @@ from inference.reuse.policy import Clock, Flight
 TIMES = tuple((step / 16) ** 2 for step in range(17))
 
 
-def travel(policy, velocity, runs, jumps=()):
+def travel(policy, velocity, runs, jumps=(), guided=False):
     """Where 16 steps take a latent from 0, when `velocity(t)` is asked for only at the steps in `runs`."""
-    clock, flight = Clock(TIMES, 4, False, jumps), Flight(0, torch.zeros((), dtype=torch.float64))
+    clock, flight = Clock(TIMES, 4, guided, jumps), Flight(0, torch.zeros((), dtype=torch.float64))
     for flight.step in range(16):
         given = torch.tensor(velocity(TIMES[flight.step]), dtype=torch.float64) if flight.step in runs else None
         flight.latent = policy.advance(flight, given, clock)
@@ -38,6 +38,18 @@ def test_skipped_steps_follow_the_damped_slope():
         return min(t, TIMES[8]) + 0.5 * max(t - TIMES[8], 0)
 
     assert travel(Forecast(damping=0.5), lambda t: t, {0, 8}) == pytest.approx(euler(bent))
+
+
+def test_the_presets_plans_extrapolate_only_once_guidance_has_ended():
+    def stepped(t):
+        return min(t, TIMES[8])
+
+    for plan, guided, expected in (("fast2", True, stepped), ("fast", True, None), ("fast2", False, None)):
+        policy, runs = Forecast(plan=plan, damping=1), {0, 8}
+        got = travel(policy, lambda t: t, runs, jumps=(12,), guided=guided)
+        assert got == pytest.approx(euler(expected or (lambda t: t)))
+    late = travel(Forecast(plan="fast2", damping=1), lambda t: max(t, TIMES[12]), {0, 12, 13}, jumps=(12,), guided=True)
+    assert late == pytest.approx(euler(lambda t: max(t, TIMES[12])))
 
 
 def test_a_late_first_run_makes_up_the_way():
