@@ -56,7 +56,8 @@ def main() -> None:
     with random_pipeline(["model=magi_4.5b_distill", "device=cpu", *SETTINGS[args.table], *args.overrides]) as pipe:
         g = pipe.settings.geometry
         dtype = getattr(torch, g.dtype) if multiplies_bf16(pipe.device) else torch.float32
-        rows, speeds, flops, spent = min(g.chunk_tokens, PRODUCT_ROWS), [], list[int](), 0.0
+        rows, flops, spent = min(g.chunk_tokens, PRODUCT_ROWS), list[int](), 0.0
+        speeds: list[tuple[float, tuple[int, int, int]]] = []
         products = [(rows, g.width, g.mlp_width), (rows, g.mlp_width, g.width), *((s, s, s) for s in SQUARE_SIDES)]
 
         def time_products() -> None:  # around each piece of work, so that both meet the same machine

@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from inference.config.compose import compose
 from inference.core.dit import Batch, LayeredDiT
 from inference.engine.compiling import fuse
 from inference.families.magi.tiling import TiledVAE
 from inference.families.magi.vae import VaeShape, ViTVAE
+from inference.planning.job import job_for
+from inference.planning.weights import vae_footprint
+from inference.planning.work import count_work
 from scripts.fake_cuda.card import Card, fake_pipeline, pretend
 from scripts.fake_cuda.lowering import FakeFusion, Lowered
 from scripts.fake_cuda.watch import Watch
@@ -95,6 +99,9 @@ def main() -> None:
         around, layers = decoder_traffic(card, False, depth=0)[0], VaeShape().depth
         chunk = [around + layers * (decoder_traffic(card, on)[0] - around) for on in (False, True)]
     print(f"\nThe VAE's decoder, a chunk at 720x720: {chunk[0] / GB:.0f} GB eager, {chunk[1] / GB:.0f} GB compiled")
+    fast = job_for(compose(["model=magi_4.5b_distill", "preset=fast"]))
+    decoding = fast.chunks * vae_footprint(fast.settings).flops
+    print(f"Its share of a preset=fast video's FLOPs: {decoding / (decoding + count_work(fast).flops):.1%}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from scripts.one_run import OneRun
 from scripts.timing import add_timer, arguments, print_table, random_pipeline, seconds
 
 SETTINGS = ("model=magi_4.5b_distill", "model.shape.num_layers=1", "height=192", "width=192", "device=cpu")
-ROUNDS = 5
+ROUNDS = 7
 
 
 @torch.inference_mode()

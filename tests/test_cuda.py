@@ -51,7 +51,7 @@ def test_wan_makes_the_cpus_frames(small_wan):
 
 def test_auto_compiles_without_a_word(monkeypatch, check, recwarn):
     monkeypatch.setattr("inference.planning.fusing.REPAYS_FROM_BYTES", 0)
-    assert all("forward" in vars(module) for module in check("distill_t2v").denoiser.fusable())
+    assert all(module.fusion for module in check("distill_t2v").denoiser.fusable())
     assert not [one for one in recwarn if "without compiled kernels" in str(one.message)]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from inference.core.fusable import Fusable
 from inference.core.run import Attention, Cache, Run
 
 
@@ -40,9 +41,9 @@ class LayeredDiT(nn.Module):
         """What `forward` returns, from batches that have left the last layer."""
         raise NotImplementedError
 
-    def fusable(self) -> Iterator[nn.Module]:
-        """The modules of per-token arithmetic, each of which compiles to one graph."""
-        raise NotImplementedError
+    def fusable(self) -> Iterator[Fusable]:
+        """The modules of per-token arithmetic."""
+        return (module for module in self.modules() if isinstance(module, Fusable))
 
     def embed(self, latent: Tensor) -> Tensor:
         raise NotImplementedError

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.util import find_spec
@@ -11,9 +10,10 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from inference.core.dit import LayeredDiT
+from inference.core.fusable import Fusable
 from inference.core.products import multiplies_bf16
 from inference.errors import MagiflowWarning
 from inference.planning.fusing import fuses_decoder, fuses_dit
@@ -61,56 +61,35 @@ class Fusion:
         self.strict, self.backend, self.failed = strict, backend, False
         self._compiled: dict[type, Callable[..., Any]] = {}
 
-    def _graphs(self, kind: type[nn.Module]) -> Callable[..., Any]:
+    def _graphs(self, kind: type[Fusable]) -> Callable[..., Any]:
         if kind not in self._compiled:
             options: Any = dict(INDUCTOR_OPTIONS) if self.backend == "inductor" else None
-            self._compiled[kind] = torch.compile(kind.forward, backend=self.backend, options=options)
+            self._compiled[kind] = torch.compile(kind.compute, backend=self.backend, options=options)
         return self._compiled[kind]
 
-    def run(self, module: nn.Module, *arguments: Any, **named: Any) -> Any:
+    def run(self, module: Fusable, *inputs: Tensor) -> Any:
         if not self.failed:
             try:
-                return self._graphs(type(module))(module, *arguments, **named)
+                return self._graphs(type(module))(module, *inputs)
             except Exception as error:  # the compilers raise all kinds, and a fault of the module's own recurs below
                 if self.strict or isinstance(error, torch.OutOfMemoryError):
                     raise
                 self.failed, cause = True, getattr(error, "inner_exception", error)
                 first_line = str(cause).strip().partition("\n")[0].rstrip(".")
                 _say_why(f"compiling failed with {type(cause).__name__}: {first_line}")
-        return type(module).forward(module, *arguments, **named)
+        return module.compute(*inputs)
 
 
-class _Forward:
-    """A module's `forward` under a `Fusion`. It makes no cycle, so a dropped model's weights are freed at once."""
-
-    def __init__(self, fusion: Fusion, module: nn.Module) -> None:
-        self.fusion, self.module = fusion, weakref.ref(module)
-
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        module = self.module()
-        assert module is not None
-        return self.fusion.run(module, *arguments, **named)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Forward, (self.fusion, self.module())
-
-
-def fuse(modules: Iterable[nn.Module], fusion: Fusion | None) -> None:
+def fuse(modules: Iterable[Fusable], fusion: Fusion | None) -> None:
     """With None, they run eagerly again."""
     for module in modules:
-        if fusion is not None:
-            module.forward = _Forward(fusion, module)
-        elif isinstance(module.forward, _Forward):
-            del module.forward
+        module.fusion = fusion
 
 
 def fuse_dit(dit: LayeredDiT, fusion: Fusion | None) -> None:
     """Attention and the cache stay outside the graphs, and runs go one by one so that no shape depends on them."""
     fuse(dit.fusable(), fusion)
-    if fusion is not None:
-        dit.batch_values = 0
-    else:
-        vars(dit).pop("batch_values", None)
+    dit.batch_values = type(dit).batch_values if fusion is None else 0
 
 
 def compile_for(job: Job, device: torch.device, dit: object, vae: object) -> None:

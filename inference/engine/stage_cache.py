@@ -32,7 +32,7 @@ class StageCache:
         return self._get("text_encoder", settings.model.text_encoder, lambda: instantiate(settings.model.text_encoder))
 
     def vae(self, settings: Settings) -> VideoCodec:
-        return self._get("vae", settings.model.vae, lambda: instantiate(settings.model.vae))
+        return self._get("vae", (settings.model.vae, settings.compile is True), lambda: instantiate(settings.model.vae))
 
     def denoiser(self, settings: Settings, device: torch.device) -> Denoiser:
         running = settings.denoiser, settings.quant, settings.attention, settings.compile, settings.offload

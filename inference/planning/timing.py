@@ -16,7 +16,7 @@ from inference.quant.formats import format_for
 
 PRODUCT_SHARE, ATTENTION_SHARE, TRAFFIC_SHARE = 0.7, 0.55, 0.75
 """Of a data sheet's rates. These are assumptions, not measurements."""
-TRAFFIC = MappingProxyType({None: (5.0, 1.7), "fp8": (9.6, 1.7), "int8": (19, 2.2), "int4": (8, 2.0)})
+TRAFFIC = MappingProxyType({None: (5.0, 1.7), "fp8": (8.6, 1.6), "int8": (18.1, 2.2), "int4": (8.2, 2.0)})
 """A layer's bytes outside products and attention, eager and compiled, over those of its linears' inputs and outputs.
 By `scripts/benchmark_traffic.py`."""
 THROUGH_FP16 = 7.5

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 import torch._inductor.scheduler
 import torch.utils._triton
-from torch import Tensor, nn
+from torch import Tensor
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
@@ -23,6 +23,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
+from inference.core.fusable import Fusable
 from inference.engine.compiling import INDUCTOR_OPTIONS, Fusion
 from scripts.fake_cuda.card import Card
 from scripts.fake_cuda.watch import PRODUCTS, Watch
@@ -119,10 +120,10 @@ class FakeFusion(Fusion):
 
         return launch
 
-    def run(self, module: nn.Module, *arguments: Any, **named: Any) -> Any:
+    def run(self, module: Fusable, *inputs: Tensor) -> Any:
         """A graph break is an error."""
         with _pop_mode_temporarily(), torch._dynamo.error_on_graph_break(True):
-            return super().run(module, *arguments, **named)
+            return super().run(module, *inputs)
 
 
 def build(source: str, card: Card) -> bytes:

@@ -1,6 +1,4 @@
-import copy
 import os
-import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -128,7 +126,7 @@ def test_auto_compiles_what_repays_it(overrides, on_gpu, dit, decoder):
 
 
 def is_fused(dit):
-    return all("forward" in vars(module) for module in dit.fusable())
+    return all(module.fusion for module in dit.fusable())
 
 
 @pytest.mark.parametrize(("triton", "major", "reason"), [(None, 8, "Triton is not installed"), (1, 7, "Tesla T4")])
@@ -166,16 +164,6 @@ def test_kernels_are_kept_in_the_cache_unless_the_user_named_a_place(monkeypatch
     monkeypatch.setenv(CACHE_VARIABLE, "theirs")
     keep_kernels(str(tmp_path))
     assert os.environ[CACHE_VARIABLE] == "theirs"
-
-
-def test_a_fused_module_is_freed_at_once_and_a_copy_uses_its_own_weights(graphs):
-    module = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
-    fuse([module], Fusion(strict=True, backend="eager"))
-    twin, alive = copy.deepcopy(module), weakref.ref(module)
-    del module
-    assert alive() is None
-    twin.weight.fill_(3)
-    assert twin(torch.ones(2)).tolist() == [6, 6]
 
 
 def test_the_decoders_layers_share_one_graph(graphs, parity, relative_error):

@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from inference.core.dit import Batch
+from inference.core.fusable import Fusable
 from inference.core.products import Linear, equal_parts, results_of
 from inference.core.run import KV, Attention, Cache, Caption, Heads
 from inference.families.magi.rotary import rotate_normalised
@@ -52,7 +53,7 @@ class Norm(nn.LayerNorm):
         return rotate_normalised(x, self.gain(), self.bias, self.eps, rotary).to(x.dtype)
 
 
-class Project(nn.Module):
+class Project(Fusable):
     def __init__(self, shape: DitShape) -> None:
         super().__init__()
         self.head_size, self.widths = shape.kv_channels, [shape.query_width] * 2 + [shape.kv_width] * 2
@@ -60,7 +61,7 @@ class Project(nn.Module):
         self.qkv: nn.Module = Linear(shape.hidden_size, sum(self.widths), bias=False)
         self.q_norm, self.qx_norm, self.k_norm = (Norm(shape.kv_channels, shape) for _ in range(3))
 
-    def forward(self, x: Tensor, rotary: Tensor) -> Sequence[Tensor]:
+    def compute(self, x: Tensor, rotary: Tensor) -> Sequence[Tensor]:
         """[runs, tokens, D] to q, k, v and the caption's queries, [runs, heads, tokens, size], and their input."""
         return _by_slabs(self._project, x, rotary)
 
@@ -103,7 +104,7 @@ class MagiAttention(nn.Module):
         return results
 
 
-class Update(nn.Module):
+class Update(Fusable):
     def __init__(self, shape: DitShape) -> None:
         super().__init__()
         width, self.gated = shape.hidden_size, shape.gated_linear_unit
@@ -121,7 +122,7 @@ class Update(nn.Module):
         gate, value = x.chunk(2, dim=-1)
         return F.silu(gate) * value
 
-    def forward(self, x: Tensor, seen: Tensor, cross: Tensor, condition: Tensor) -> Tensor:
+    def compute(self, x: Tensor, seen: Tensor, cross: Tensor, condition: Tensor) -> Tensor:
         """x and the results of self- and cross-attention are [runs, tokens, width], and condition [runs, width]."""
         gates = self.gates(F.silu(condition.to(x.dtype))).tanh().float()[:, None]
         return _by_slabs(partial(self._update, *gates.chunk(2, dim=-1)), x, seen, cross)[0]

@@ -1,7 +1,7 @@
 """MAGI-1's diffusion transformer: a step's runs go in, their velocities come out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from inference.attention.dense import auto_attention
 from inference.core.dit import Batch, LayeredDiT
 from inference.core.run import Attention, Run
-from inference.families.magi.block import Block, Norm, Project, Update
+from inference.families.magi.block import Block, Norm
 from inference.families.magi.rotary import rotary_table
 from inference.families.magi.shape import LATENT_CHANNELS, NULL_CAPTION_ROWS, DitShape
 
@@ -106,9 +106,6 @@ class MagiDiT(LayeredDiT):
         self.shape, self.attention = shape, attention
         self.outer = StemAndHead(shape, dtype)
         self.layers = nn.ModuleList(Block(shape, layer) for layer in range(shape.num_layers))
-
-    def fusable(self) -> Iterator[nn.Module]:
-        return (module for module in self.modules() if isinstance(module, Project | Update))
 
     def embed(self, latent: Tensor) -> Tensor:
         return self.outer.embed_patches(self.outer.to_patches(latent))

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from inference.checkpoint.locate import is_remote
 from inference.core.coders import CodecFootprint, as_bytes
 from inference.core.cost import FP32
+from inference.core.fusable import Fusable
 from inference.core.remote import Remote
 from inference.core.settings import DTYPES, Component, Settings
 from inference.errors import require, require_choice, require_whole
@@ -23,7 +24,7 @@ TILE_LATENTS = 32
 STRIDE_LATENTS = 24
 TOKEN_WIDTHS = 12
 """The ViT's peak for a token, in multiples of its width: q, k and v three times over, and the tokens."""
-SPARED_WIDTHS = 12
+SPARED_WIDTHS = 15
 """What compiling spares a token in a layer, in the same unit."""
 
 Network = Callable[[Tensor], Tensor]
@@ -112,9 +113,9 @@ class TiledVAE:
                 self._loaded.append(load_vae(vae_folder(self.path), self.dtype, "decoder"))
         return self._loaded[0]
 
-    def fusable(self) -> Iterator[nn.Module]:
+    def fusable(self) -> Iterator[Fusable]:
         """The decoder's layers. The encoder runs once a video."""
-        return iter(self.network.decoder.blocks)
+        return (block for block in self.network.decoder.blocks if isinstance(block, Fusable))
 
     def dealing_tiles(self, deal: Callable[..., list[Tensor]]) -> "TiledVAE":
         """The same weights, with tiles run through `deal(run_tiles, network, tiles)`."""

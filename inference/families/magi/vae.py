@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from inference.attention.dense import batched_attention
+from inference.core.fusable import Fusable
 from inference.core.products import Linear, linear
 
 EPS = 1e-5
@@ -71,7 +72,7 @@ class Mlp(nn.Module):
         return self.fc2(F.gelu(self.fc1(x)))
 
 
-class Block(nn.Module):
+class Block(Fusable):
     def __init__(self, shape: VaeShape) -> None:
         super().__init__()
         self.norm1 = nn.Identity() if shape.ln_in_attn else nn.LayerNorm(shape.embed_dim, EPS)
@@ -79,7 +80,7 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(shape.embed_dim, EPS)
         self.mlp = Mlp(shape)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x))
         return x + self.mlp(self.norm2(x))
 

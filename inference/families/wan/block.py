@@ -11,6 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from inference.core.dit import Batch
+from inference.core.fusable import Fusable
 from inference.core.products import Linear
 from inference.core.run import KV, Attention, Cache, Caption, Heads
 from inference.families.wan.rotary import rotate
@@ -33,7 +34,7 @@ def _joined(slabs: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(slabs)) if len(slabs) > 1 else slabs[0]
 
 
-class Project(nn.Module):
+class Project(Fusable):
     """Tokens [tokens, D] to rotated queries, rotated keys, values, and their input, all of that shape."""
 
     def __init__(self, shape: WanShape) -> None:
@@ -45,13 +46,13 @@ class Project(nn.Module):
     def _rotated(self, x: Tensor, rotary: Tensor) -> Tensor:
         return rotate(x.unflatten(-1, (self.heads, -1)), rotary).flatten(-2)
 
-    def forward(self, x: Tensor, modulation: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def compute(self, x: Tensor, modulation: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         hidden = modulated(x, modulation[0], modulation[1], self.eps)
         q, k, v = self.qkv(hidden).chunk(3, dim=-1)
         return self._rotated(self.q_norm(q), rotary), self._rotated(self.k_norm(k), rotary), v.contiguous(), hidden
 
 
-class Mix(nn.Module):
+class Mix(Fusable):
     """Adds self-attention's result to the tokens. Returns them, and their queries for the prompt."""
 
     def __init__(self, shape: WanShape) -> None:
@@ -61,12 +62,12 @@ class Mix(nn.Module):
         self.q: nn.Module = Linear(shape.dim, shape.dim)
         self.q_norm = nn.RMSNorm(shape.dim, shape.eps)
 
-    def forward(self, x: Tensor, attended: Tensor, modulation: Tensor) -> tuple[Tensor, Tensor]:
+    def compute(self, x: Tensor, attended: Tensor, modulation: Tensor) -> tuple[Tensor, Tensor]:
         x = x.addcmul(self.out(attended), modulation[2].to(x.dtype))
         return x, self.q_norm(self.q(self.norm(x)))
 
 
-class Update(nn.Module):
+class Update(Fusable):
     """Adds cross-attention's result to the tokens, then the feed-forward network's."""
 
     def __init__(self, shape: WanShape) -> None:
@@ -76,7 +77,7 @@ class Update(nn.Module):
         self.fc1: nn.Module = Linear(shape.dim, shape.ffn_dim)
         self.fc2: nn.Module = Linear(shape.ffn_dim, shape.dim)
 
-    def forward(self, x: Tensor, attended: Tensor, modulation: Tensor) -> Tensor:
+    def compute(self, x: Tensor, attended: Tensor, modulation: Tensor) -> Tensor:
         x = x + self.out(attended)
         wide = F.gelu(self.fc1(modulated(x, modulation[3], modulation[4], self.eps)), approximate="tanh")
         return x.addcmul(self.fc2(wide), modulation[5].to(x.dtype))

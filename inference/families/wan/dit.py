@@ -1,6 +1,6 @@
 """Wan 2.1's diffusion transformer with a cache: a step's runs go in, their velocities come out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from inference.attention.dense import auto_attention
 from inference.core.dit import Batch, LayeredDiT
 from inference.core.run import Attention, Run
-from inference.families.wan.block import Block, Mix, Project, Update, modulated
+from inference.families.wan.block import Block, modulated
 from inference.families.wan.rotary import frequencies, rotary_table
 from inference.families.wan.shape import PATCH, WanShape
 
@@ -62,9 +62,6 @@ class WanDiT(LayeredDiT):
         self.shape, self.dtype, self.attention = shape, dtype, attention
         self.outer = StemAndHead(shape)
         self.layers = nn.ModuleList(Block(shape, layer) for layer in range(shape.num_layers))
-
-    def fusable(self) -> Iterator[nn.Module]:
-        return (module for module in self.modules() if isinstance(module, Project | Mix | Update))
 
     def embed(self, latent: Tensor) -> Tensor:
         return self.outer.tokens(latent)
