@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from inference import InputError, MagiflowWarning
+from inference.config.compose import quoted
 from inference.core.run import KV, Caption, Positions, Route, Run
 from inference.kv.compressor import Full
 from inference.kv.window import Window
@@ -68,7 +69,9 @@ class PlainSampler:
 
 @pytest.fixture(scope="module")
 def pipe(wan_case):
-    return wan_case("longlive_sinks").pipeline("height=32", "width=32", "model.sampler.steps=[1000,400]")
+    case = wan_case("longlive_sinks")
+    vae = quoted(case.folder.parents[1] / "checkpoints" / "vae")  # a stream checks its files before it starts
+    return case.pipeline("height=32", "width=32", "model.sampler.steps=[1000,400]", f"model.vae.path={vae}")
 
 
 def timed(prompts, prefix=0):
