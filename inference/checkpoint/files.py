@@ -5,14 +5,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from inference.core.layout import Stored
-from inference.errors import InputError, require
+from inference.errors import InputError
 
 ALIGNMENT = 64
+COPIED_BYTES = 1 << 20
+"""A smaller tensor is not worth a mapping, which holds the file open."""
 
 
 def read_json(path: Path) -> Any:
@@ -55,15 +58,17 @@ class TensorFiles:
         return mapped if _usable(mapped, dtype) else self.borrow(name, dtype)
 
     def borrow(self, name: str, dtype: torch.dtype) -> Tensor:
-        """A copy, read past the mapping, so that nothing of the file stays in the process when it is dropped."""
+        """As `read`, through a mapping of the tensor's bytes alone, which ends when the view is dropped.
+
+        Reading them into a buffer would do as well, but for the holes that it leaves in the heap: 0.7 GB for the 4.5B.
+        """
         path = self.stored[name].file
         like: Tensor = self._open[path].get_tensor(name)
-        data = torch.empty(like.nbytes, dtype=torch.uint8, device="cpu")
-        with path.open("rb") as file:
-            file.seek(self._offsets[name])
-            whole = file.readinto(data.numpy().data) == like.nbytes
-        require(whole, f"{path} was cut short while it was in use. Download it again.")
-        return data.view(like.dtype).reshape(like.shape).to(dtype)
+        if not like.nbytes:
+            return torch.empty_like(like, dtype=dtype)
+        data = np.memmap(path, np.uint8, "c", self._offsets[name], like.nbytes)
+        mapped = torch.from_numpy(data).view(like.dtype).reshape(like.shape)
+        return mapped.to(dtype, copy=like.nbytes < COPIED_BYTES or not _usable(mapped, dtype))
 
     @cached_property
     def _offsets(self) -> dict[str, int]:

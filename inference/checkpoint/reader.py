@@ -57,9 +57,11 @@ class DitReader:
     def _packed(
         self, fused: list[LinearSpec], quantised: LinearFormat, device: torch.device
     ) -> list[dict[str, Tensor]]:
+        """Copies if they are fused, because a format may keep them as they are."""
+        joined = len(fused) > 1
         return [
             {
-                key: self._read(f"{linear.name}.{key}", dtype, device, brief=len(fused) > 1)
+                key: self._read(f"{linear.name}.{key}", dtype, device, joined).to(copy=joined and device.type == "cpu")
                 for key, (_, dtype) in quantised.tensors(linear).items()
             }
             for linear in fused

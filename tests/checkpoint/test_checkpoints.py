@@ -61,3 +61,16 @@ def test_borrowed_tensors_are_right_and_keep_no_mapping(tmp_path):
     assert all(torch.equal(borrowed[name].float(), tensor.float()) for name, tensor in stored.items())
     if sys.platform == "linux":
         assert Path("/proc/self/maps").read_text().count(str(tmp_path)) <= 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_large_borrowed_tensors_map_only_their_own_bytes(tmp_path):
+    stored = {f"t{index}": torch.full((1024, 513), index).bfloat16() for index in range(8)}
+    save_file(stored, file := tmp_path / "model.safetensors")
+    files = TensorFiles(tmp_path)
+    borrowed = {name: files.borrow(name, torch.bfloat16) for name in stored}
+    assert all(torch.equal(borrowed[name], tensor) for name, tensor in stored.items())
+    maps = [
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if str(file) in line
+    ]
+    assert sum(int(end, 16) - int(start, 16) for start, end in maps) < 3.1 * file.stat().st_size
