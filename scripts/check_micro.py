@@ -120,7 +120,7 @@ def back(pipe: Pipeline, args: argparse.Namespace) -> None:
             latents = pipe.vae.encode(torch.tensor(true[:prefix]))[None]
             for kv, variant in variants.items():
                 made = variant(scene.caption, prefix_latents=latents, num_frames=CHUNK_FRAMES, seed=seed).frames
-                found[kv].append(psnr(np.asarray(made)[-1][edge], true[-1][edge]))
+                found[kv].append(psnr(np.asarray(made)[-1][edge][None], true[-1][edge][None]))
         rows.append([ago, *(f"{fmean(values):.1f}" for values in found.values()), interval(*found.values())])
     print_table(["Chunks since the turn", "`kv=full`, dB", "`kv=window`, dB", "Gain, dB"], rows)
 

@@ -28,16 +28,8 @@ from inference.nano import recall as nano
 from inference.nano.scenes import CHUNK_FRAMES
 from scripts.timing import arguments, print_table
 
-METHODS = (
-    "kv=window",
-    "kv=importance",
-    "kv=merge",
-    "kv=novelty",
-    "kv=digest kv.bits=null",
-    "kv=digest",
-    "kv=window kv.bits=8",
-)
-BUDGETS_KIB = (160, 320, 960)
+METHODS = ("kv=window", "kv=importance", "kv=merge", "kv=novelty", "kv=digest")
+BUDGETS_KIB = (160, 320, 640)
 """A chunk of micro's takes 320."""
 
 Clip = micro.RecallClip | nano.RecallClip
@@ -146,7 +138,7 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = _arguments()
-    pipe = inference.load("model=micro", "num_inference_steps=4", "progress=false", *args.overrides)
+    pipe = inference.load("model=micro", "num_inference_steps=4", "alone_run=false", "progress=false", *args.overrides)
     world = nano if pipe.settings.model.name.startswith("nano") else micro
     numbers = range(args.first_clip, args.first_clip + args.clips)
     pipe, clips = pipe.variant(*world.RECALL_OVERRIDES), [world.RecallClip(number) for number in numbers]

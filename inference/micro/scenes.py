@@ -103,7 +103,7 @@ class Scene:
             )
         )
         drawn = []
-        for number, x, y in zip(numbers, xs - xs.min(), ys - ys.min(), strict=True):
+        for number, x, y in zip(numbers.tolist(), xs - xs.min(), ys - ys.min(), strict=True):
             image = strip.crop((x, y, x + view.width, y + view.height))
             for thing in self.things_at(number):
                 left, top = thing.corner(number)

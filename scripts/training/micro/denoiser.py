@@ -37,7 +37,7 @@ def adapt(dit: MagiDiT) -> None:
     nn.init.zeros_(outer.final.weight)
     for name, parameter in dit.layers.named_parameters():
         if parameter.ndim == 2 and ".gates." not in name:
-            parameter *= 0.05 / parameter.std()  # small weights learn faster
+            parameter.mul_(0.05 / parameter.std())  # small weights learn faster
         if name.endswith((".q_norm.bias", ".k_norm.bias")):
             parameter[[4, 5, 6, 8, 9, 10]] = 1.5  # the three faster bands of rows and of columns
 
@@ -108,9 +108,8 @@ class Loss:
     def __init__(self, dit: MagiDiT, examples: Examples, compiled: bool = True) -> None:
         self.dit, self.examples, self.steps = dit, examples, 0
         self.recent: defaultdict[str, list[float]] = defaultdict(list)
-        self.project, self.update, self.keys_and_values = (
-            _for_any_count(function) if compiled else function for function in (_project, _update, _keys_and_values)
-        )
+        functions: list[Callable[..., Any]] = [_project, _update, _keys_and_values]
+        self.project, self.update, self.keys_and_values = map(_for_any_count, functions) if compiled else functions
         table = rotary_table(dit.outer.bands, 0, (2 * LONGEST_CHUNKS, GRID, GRID))
         self.rotary = table.unflatten(0, (LONGEST_CHUNKS, 2, GRID, GRID))
 
