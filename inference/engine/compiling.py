@@ -40,10 +40,12 @@ def _say_why(reason: str) -> None:
 
 
 def keep_kernels(cache_dir: str) -> None:
-    """PyTorch's own place for them is in the temporary folder. It stays if the user named it, or ours is unwritable."""
+    """PyTorch's own place for them is in the temporary folder. It stays if the user named it, or ours is no use."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     folder = Path(cache_dir).expanduser().absolute() / KERNELS_FOLDER
+    if set(str(folder)) & set(" '\""):  # Inductor does not quote it for the C++ compiler
+        return
     with suppress(OSError):
         if os.environ.get(CACHE_VARIABLE) in (None, default_cache_dir()):  # importing torch can set the default
             folder.mkdir(parents=True, exist_ok=True)

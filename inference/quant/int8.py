@@ -16,13 +16,20 @@ INT8_MAX = 127
 CUDA_LEAST_ROWS = 17
 
 
+def _peaks(values: Tensor) -> Tensor:
+    """The norm takes one pass where `abs` takes two, but a CPU does not vectorise it."""
+    if values.is_cpu:
+        return values.abs().amax(1, keepdim=True)
+    return torch.linalg.vector_norm(values, torch.inf, dim=1, keepdim=True)
+
+
 def round_rows(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
     """x · factor as int8 codes, and a scale [rows, 1] that takes each row's peak to 127."""
     scales = []
 
     def rounded(rows: Tensor) -> Tensor:
         values = rows * factor
-        scales.append(torch.linalg.vector_norm(values, torch.inf, dim=1, keepdim=True).clamp_min_(TINY) / INT8_MAX)
+        scales.append(_peaks(values).clamp_min_(TINY) / INT8_MAX)
         return values.div_(scales[-1]).round_()
 
     codes = by_rows(rounded, x, torch.int8)

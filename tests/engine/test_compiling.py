@@ -157,7 +157,8 @@ def test_an_unknown_choice_is_refused():
 
 def test_kernels_are_kept_in_the_cache_unless_the_user_named_a_place(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
-    keep_kernels(str(tmp_path / "file"))
+    for useless in ("file", "Ann Lee", "Ann's"):
+        keep_kernels(str(tmp_path / useless))
     assert not os.environ.get(CACHE_VARIABLE, "").startswith(str(tmp_path))
     keep_kernels(str(tmp_path))
     assert os.environ[CACHE_VARIABLE] == str(tmp_path / "kernels")
