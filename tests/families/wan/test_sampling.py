@@ -4,6 +4,7 @@ import math
 import random
 import re
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from inference.reuse.policy import NoReuse
 
 SIZE = {"height": 32, "width": 32}
 TOKENS = 4
+VAE = f"model.vae.path={quoted(Path(__file__).parents[2] / 'data/wan/checkpoints/vae')}"
+"""A stream checks its files before it starts."""
 
 
 class PlainSampler:
@@ -69,9 +72,7 @@ class PlainSampler:
 
 @pytest.fixture(scope="module")
 def pipe(wan_case):
-    case = wan_case("longlive_sinks")
-    vae = quoted(case.folder.parents[1] / "checkpoints" / "vae")  # a stream checks its files before it starts
-    return case.pipeline("height=32", "width=32", "model.sampler.steps=[1000,400]", f"model.vae.path={vae}")
+    return wan_case("longlive_sinks").pipeline("height=32", "width=32", "model.sampler.steps=[1000,400]", VAE)
 
 
 def timed(prompts, prefix=0):
@@ -177,7 +178,7 @@ def test_the_fresh_noise_is_new_at_every_step_and_block(pipe):
 
 
 def test_past_its_trained_length_a_model_says_so_and_stays_bounded(wan_case):
-    pipe = wan_case("self_forcing_t2v").pipeline("model.sampler.window_frames=21", "model.sampler.steps=[1000]")
+    pipe = wan_case("self_forcing_t2v").pipeline("model.sampler.window_frames=21", "model.sampler.steps=[1000]", VAE)
     with pytest.warns(MagiflowWarning, match="made for up to 81 frames.*bounded memory"):
         generation = pipe.stream(prompt_embeds=drawn(1, 5, 24), num_frames=4 * 3 * 200 - 3, **SIZE)
     blocks, held, flops = generation.latents(), [], []
