@@ -83,8 +83,8 @@ def curves(trial: Trial, path: Path | None) -> None:
             result = trial.measure(method)
             print_row([*_costs(f"`{method}`", result, exact), result.quality()])
             points.append((exact.mean("flops") / result.mean("flops"), result.mean("psnr")))
-        style = {"fmt": "x--", "color": "grey"} if name == "plain steps" else {"fmt": "o-"}
-        axes.errorbar(*zip(*points, strict=True), label=name, **style)
+        plain = name == "plain steps"
+        axes.plot(*zip(*points, strict=True), "x--" if plain else "o-", color="grey" if plain else None, label=name)
     axes.set(xscale="log", xlabel="Times fewer FLOPs", ylabel="Mean PSNR against the exact run, dB")
     axes.set_xticks([1, 2, 4, 8, 16], list(map(str, [1, 2, 4, 8, 16])))
     axes.minorticks_off()

@@ -103,7 +103,7 @@ class _Recorder:
         """[heads, keys], as a mean over the queries."""
         kv_heads, means = len(blocks[0].keys), []
         for head, group in enumerate(queries.float().unflatten(0, (kv_heads, -1))):
-            own = [KV(*(None if part is None else part[head, None] for part in block)) for block in blocks]
+            own = [KV(k[head, None], v[head, None], None if b is None else b[head, None]) for k, v, b in blocks]
             keys, _, bias = join(own, 1)
             logits = group @ keys[0].float().T * keys.shape[2] ** -0.5
             means.append((logits if bias is None else logits + bias).softmax(2).mean(1))
