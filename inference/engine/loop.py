@@ -151,7 +151,7 @@ class Sampler:
         runs = [self._run(one, running) for one in planned]
         passes: dict[int, list[tuple[float, Tensor]]] = {}
         for (route, weight), velocity in zip(planned, self.denoiser(runs, self.cache) if runs else [], strict=True):
-            if velocity is not None:
+            if weight and velocity is not None:
                 passes.setdefault(route.chunk, []).append((weight, velocity))
         for run in runs:
             self.tally.chunk_runs += self._share_made(run)
