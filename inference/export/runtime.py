@@ -136,7 +136,7 @@ class OnnxDenoiser:
         require(isinstance(cache, KVCache), "denoiser=onnx cannot exchange heads inside its graph. Use parallel=none.")
         assert isinstance(cache, KVCache)
         # A loaded denoiser outlives a change of kv method, so `check_kv` may not have seen this one.
-        require(not cache.history[0].needs_all_heads, f"The kv method {READS_HIDDEN}")
+        require(not cache.needs_all_heads, f"The kv method {READS_HIDDEN}")
         velocities = [self._run(run, cache) for run in runs]
         for layer in self.layers:
             cache.end_layer(layer)

@@ -29,6 +29,7 @@ class KVCache:
         self.geometry, self.cost, self.promotes = settings.geometry, settings.family.cost, promotes
         layers = range(self.geometry.layers)
         self.history = [method.history(layer, settings) for layer, method in enumerate(compressor.by_layer(settings))]
+        self.needs_all_heads = compressor.reads_hidden or self.history[0].needs_all_heads
         self.held: list[dict[RunKey, KV]] = [{} for _ in layers]
         self._this_step: list[dict[RunKey, KV]] = [{} for _ in layers]
         self._queries: dict[int, Tensor] = {}

@@ -126,7 +126,7 @@ class SharedDenoiser:
 
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
         if isinstance(cache, KVCache):  # `start` has seen the kv method, unless it was given as an object
-            require(not cache.history[0].needs_all_heads, f"The kv method {NEEDS_ALL_HEADS}")
+            require(not cache.needs_all_heads, f"The kv method {NEEDS_ALL_HEADS}")
         self._require_agreement(runs)
         wholes = dict(map(self._part, runs))
         velocities = self.denoiser(list(wholes), ExchangingCache(cache, self.group, wholes))

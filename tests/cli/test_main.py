@@ -14,7 +14,7 @@ def test_help_shows_examples_that_parse(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     text = capsys.readouterr().out
-    assert ("native, full, " in text) == ("OVERRIDE" in text)
+    assert ("native, digest, full, " in text) == ("OVERRIDE" in text)
     for example in EXAMPLES[command]:
         assert f"magiflow {command} {example}".strip() in text
         _parse([command, *shlex.split(example)])

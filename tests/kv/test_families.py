@@ -18,7 +18,7 @@ EVICTING = sorted({path.stem for path in (bundled("configs") / "kv").glob("[!_]*
 
 def documented_scorer():
     """The example in the docs, run as it is printed there."""
-    page, names = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(), {}
     (example,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def score" in code]
     exec(example, names)
     return names["LargeValues"](budget=1)
@@ -58,7 +58,8 @@ def family(request, nano, wan_case, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*EVICTING, "documented"])
 def test_an_evicting_method(family, name):
-    method, (full, _) = family.method(name), family.full
+    method = family.method(name)
+    full, _ = family.run(replace(family.method("full"), bits=method.bits)) if method.bits else family.full
     assert torch.equal(family.run(replace(method, budget=CHUNKS))[0], full)
 
     latents, generation = family.run(method)

@@ -8,7 +8,7 @@ from inference.config.compose import compose, quoted
 from inference.core.resources import bundled
 from inference.engine import observing as calibration
 from inference.engine.loading import open_dit
-from inference.errors import InputError
+from inference.errors import InputError, MagiflowWarning
 from inference.quant.formats import format_for
 from inference.quant.options import calibration_settings
 
@@ -65,9 +65,11 @@ def test_calibration_is_cached_for_what_it_depends_on(tmp_path):
     (first,) = files_after()
     assert files_after("quant=int4", "seed=3", "height=96", "num_inference_steps=16", "kv=full") == [first]
     assert len(files_after(QUICK[0])) == 2
+    size = first.stat().st_size
     first.write_bytes(first.read_bytes()[:100])
-    with pytest.raises(InputError, match=r"damaged\. Delete it"):
-        files_after()
+    with pytest.warns(MagiflowWarning, match="damaged"):
+        assert len(files_after()) == 2
+    assert first.stat().st_size == size
     (weights / "model.safetensors").touch()
     assert len(files_after()) == 3
 
