@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -72,7 +73,7 @@ def write_weights(overrides: Sequence[str], folder: Path, vae_width: int = 24) -
         for factor, shape in (("A", (LORA_RANK, spec.shape[1])), ("B", (spec.shape[0], LORA_RANK)))
     }
     torch.save({"generator_lora": lora}, folder / "lora.pt")
-    vae = AutoencoderKLWan(base_dim=vae_width)
+    vae: Any = AutoencoderKLWan(base_dim=vae_width)
     vae.save_config(folder)
     save_file(vae.state_dict(), folder / DIFFUSERS_VAE)
     return [*overrides, f"model.weights={quoted(folder)}", f"model.vae.path={quoted(folder)}"]
@@ -84,7 +85,7 @@ def diffusers_transformer(pipe: Pipeline, shape: WanShape) -> torch.nn.Module:
 
     files, sizes = pipe.settings.family.open_weights(), asdict(shape)
     same = {key: sizes[key] for key in ("text_dim", "freq_dim", "ffn_dim", "num_layers")}
-    theirs = WanTransformer3DModel(num_attention_heads=shape.num_heads, attention_head_dim=shape.head_size, **same)
+    theirs: Any = WanTransformer3DModel(num_attention_heads=shape.num_heads, attention_head_dim=shape.head_size, **same)
     weights = {name: files.read(name, torch.float32) for name in files.stored}
     theirs.load_state_dict(convert_wan_transformer_to_diffusers(weights), assign=True)
     return theirs.eval()
