@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from inference.core.case import CheckCase
@@ -118,6 +119,10 @@ class Family:
     def layout(self) -> Layout | None:
         """The DiT's tensors, for `denoiser=torch`, `quant=` and `plan`."""
         return None
+
+    def denoiser(self, device: torch.device) -> Denoiser:
+        """What `denoiser=torch` is for a family without a `layout`."""
+        raise InputError(f"{self.settings.model.name} has no denoiser of its own. Give denoiser._target_.")
 
     def open_weights(self) -> TensorSource:
         """Reads headers only."""

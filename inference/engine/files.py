@@ -7,7 +7,7 @@ from inference.checkpoint.downloaded import at_hand, known_commit
 from inference.config.compose import target_of
 from inference.core.remote import HubFiles, Remote
 from inference.core.settings import Settings
-from inference.engine.loading import open_dit, torch_denoiser
+from inference.engine.loading import open_dit, reads_checkpoint
 from inference.engine.stage_cache import StageCache
 
 STAGES = ("text_encoder", "denoiser", "vae")
@@ -23,7 +23,7 @@ class Files:
     @property
     def _reads_checkpoint(self) -> bool:
         """Another `denoiser=` finds its own files when it is built, which is also before the first step."""
-        return "denoiser" in self.stages and target_of(self.settings.denoiser) is torch_denoiser
+        return "denoiser" in self.stages and reads_checkpoint(self.settings)
 
     @property
     def _coders(self) -> list[str]:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from inference.checkpoint.reader import DitReader, Packer
-from inference.config.compose import instantiate
+from inference.config.compose import instantiate, target_of
 from inference.core.dit import LayeredDiT
 from inference.core.layout import LinearSpec
+from inference.core.run import Denoiser
 from inference.core.settings import Settings
 from inference.engine.compiling import Fusion, fuse_dit, keep_kernels
 from inference.engine.observing import calibrate
@@ -51,8 +52,15 @@ def prepare(dit: LayeredDiT, settings: Settings, device: torch.device) -> Layere
     return dit
 
 
-def torch_denoiser(settings: Settings, device: torch.device) -> LayeredDiT:
+def reads_checkpoint(settings: Settings) -> bool:
+    """Whether the denoiser is loaded here, from the family's files."""
+    return target_of(settings.denoiser) is torch_denoiser and settings.family.layout is not None
+
+
+def torch_denoiser(settings: Settings, device: torch.device) -> Denoiser:
     """Unquantised weights are quantised as they load, if `quant` asks for it."""
+    if settings.family.layout is None:
+        return settings.family.denoiser(device)
     scheme = format_for(settings)
     reader = open_dit(settings)
     pack = _packer(reader, scheme, settings, device) if scheme and not reader.stored else None

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.config.compose import instantiate, target_of
+from inference.config.compose import instantiate
 from inference.core.coders import TextEncoder, VideoCodec
 from inference.core.run import Denoiser
 from inference.core.settings import Settings
 from inference.engine.identity import fingerprint
-from inference.engine.loading import torch_denoiser
+from inference.engine.loading import reads_checkpoint
 
 
 class StageCache:
@@ -49,7 +49,7 @@ class StageCache:
         def files() -> list[Path]:
             if stage != "denoiser":
                 return [*filter(None, [getattr(getattr(self, stage)(settings), "folder", None)])]
-            if target_of(settings.denoiser) is torch_denoiser:
+            if reads_checkpoint(settings):
                 return settings.family.open_weights().paths
             return [path for path in [Path(str(settings.denoiser.get("path"))).expanduser()] if path.exists()]
 

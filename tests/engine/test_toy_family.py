@@ -13,7 +13,6 @@ HERE = Path(__file__).parent
 TOY = (
     f"hydra.searchpath=['{HERE / 'configs'}']",
     "model=toy",
-    "denoiser._target_=tests.engine.toy_family.ToyDenoiser",
     "progress=false",
     "device=cpu",
 )

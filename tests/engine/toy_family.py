@@ -34,6 +34,9 @@ class ToySettings(ModelSettings):
 
 
 class Toy(Family):
+    def denoiser(self, device):
+        return ToyDenoiser()
+
     def diffusion(self, schedule, denoiser, inputs):
         return ToyDiffusion(schedule.clock, Caption(inputs.prompts[0][1]))
 
@@ -48,7 +51,7 @@ class ToyDiffusion(Diffusion):
 
 
 class ToyDenoiser:
-    def __init__(self, settings, device):
+    def __init__(self):
         generator = torch.Generator().manual_seed(0)
         self.stem, self.head = torch.randn(3, WIDTH, generator=generator), torch.randn(WIDTH, 3, generator=generator)
         self.layers = torch.randn(LAYERS, WIDTH, 3 * WIDTH, generator=generator) / WIDTH**0.5
