@@ -1,7 +1,7 @@
 """Ways to do less work, beside the exact run and the plain way to save as much. It resumes if it is stopped.
 
 python -m scripts.reuse_quality presets [--pairs 24] [--method "OVERRIDE ..."] [OVERRIDE ...]
-python -m scripts.reuse_quality curves --plot docs/images/reuse.png
+python -m scripts.reuse_quality curves --plot curves.png
 python -m scripts.reuse_quality guided|sparse
 """
 
