@@ -36,6 +36,7 @@ REACH = "model.sampler.noise2clean_kvrange"
 SPARSE = MappingProxyType(
     {
         "attention=sparse attention.keep=0.25": f"{REACH}=[2,2,2,2]",
+        "attention=sparse attention.keep=0.125": f"{REACH}=[1,2,2,2]",
     }
 )
 """Each with a shorter reach of about the same work."""
