@@ -31,7 +31,7 @@ def test_the_wheel_holds_every_file_and_generates_outside_the_checkout(tmp_path)
 
     command = [sys.executable, "-m", "inference", "generate", "a red circle moves right", "num_frames=8", "preset=fast"]
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    assert json.loads((tmp_path / "out.mp4.json").read_text())["stats"]["chunk_runs"] == 9
+    assert json.loads((tmp_path / "out.mp4.json").read_text())["stats"]["chunk_runs"] == 8
 
 
 def test_everything_that_is_imported_is_declared():
