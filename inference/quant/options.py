@@ -58,7 +58,8 @@ def calibration_prompts(settings: Settings) -> list[str]:
         for prompt in prompts:
             check_prompt(prompt)
         return prompts
-    built_in = bundled("assets") / "calibration" / ("nano.txt" if settings.model.vocabulary else "general.txt")
+    world = "micro" if settings.model.name.startswith("micro") else "nano"
+    built_in = bundled("assets") / "calibration" / f"{world if settings.model.vocabulary else 'general'}.txt"
     return read_prompts(built_in if prompts is None else prompts)
 
 

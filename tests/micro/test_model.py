@@ -6,6 +6,7 @@ from inference.evaluation.metrics import psnr
 from inference.micro.checker import check_caption
 from inference.micro.recall import RECALL_OVERRIDES, RecallClip
 from inference.micro.scenes import PanScene
+from inference.quant.options import calibration_prompts
 from scripts.check_micro import TruePan
 from scripts.recall_curve import measure, outputs, point
 
@@ -40,6 +41,11 @@ def test_sharing_a_prefix_between_settings_changes_no_frame(micro):
     _, shared = outputs(pipe, clips, settings)
     for setting, out in zip(settings, shared, strict=True):
         assert np.array_equal(out.frames, pipe.variant(setting)(**clips[1].arguments).frames)
+
+
+def test_it_is_calibrated_on_all_of_its_own_words(micro):
+    words = " ".join(calibration_prompts(micro.variant("quant=int8").settings)).split()
+    assert set(words) == set(micro.settings.model.vocabulary)
 
 
 def test_a_points_interval_is_wilsons():
