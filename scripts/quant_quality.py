@@ -1,6 +1,6 @@
 """Each scheme's PSNR against the unquantised model, on seeds that calibration has not seen.
 
-python -m scripts.quant_quality [--pairs 8] [--method "OVERRIDE ..."] [OVERRIDE ...]
+python -m scripts.quant_quality [--pairs 24] [--method "OVERRIDE ..."] [OVERRIDE ...]
 """
 
 import inference
@@ -16,7 +16,7 @@ def main() -> None:
     parser = arguments(__doc__)
     add_trial(parser)
     args = parser.parse_intermixed_args()
-    trial = Trial(inference.load(*SETTINGS, "model.dtype=bfloat16", *args.overrides), args, 8)
+    trial = Trial(inference.load(*SETTINGS, "model.dtype=bfloat16", *args.overrides), args, 24)
     print_table(["Setting", "Mean PSNR (95% interval)", "Worst clip"], [])
     for method in args.method or METHODS:
         values = trial.measure(method).each("psnr")

@@ -37,6 +37,7 @@ SPARSE = MappingProxyType(
     {
         "attention=sparse attention.keep=0.25": f"{REACH}=[2,2,2,2]",
         "attention=sparse attention.keep=0.125": f"{REACH}=[1,2,2,2]",
+        "attention=sparse attention.keep=0.125 attention.tile=8": f"{REACH}=[1,1,2,2]",
     }
 )
 """Each with a shorter reach of about the same work."""
@@ -122,9 +123,9 @@ def main() -> None:
         methods = args.method or (*PRESETS, MOONSHOT, FLOWCACHE)
         beside_plain_steps(_trial(args, 24, "alone_run=false"), methods, tuple(METRICS))
     elif args.table == "guided":
-        beside_plain_steps(_trial(args, 8, "model=micro_base", "num_frames=32"), args.method or PRESETS, ("psnr",))
+        beside_plain_steps(_trial(args, 24, "model=micro_base", "num_frames=32"), args.method or PRESETS, ("psnr",))
     elif args.table == "curves":
-        curves(_trial(args, 4, "alone_run=false"), args.plot)
+        curves(_trial(args, 12, "alone_run=false"), args.plot)
     else:
         sparse(_trial(args, 24, "alone_run=false", "num_inference_steps=8"))
 
