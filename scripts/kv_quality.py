@@ -36,6 +36,7 @@ METHODS = (
     "kv=importance kv.mix_lambda=1",
     "kv=gated_delta kv.budget=0.5",
     "kv=novelty",
+    "kv=digest kv.budget=80KiB",
     "kv=window kv.bits=4 kv.budget=80KiB",
     "kv=novelty kv.bits=4 kv.budget=80KiB",
     "kv=novelty kv.bits=4",

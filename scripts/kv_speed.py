@@ -20,16 +20,26 @@ from inference.core.settings import Settings
 from inference.families.magi.shape import LATENT_CHANNELS, SPACE_FACTOR
 from inference.kv.cache import KVCache
 from inference.kv.compressor import Full
+from inference.kv.digest import Digest
 from inference.kv.eviction import Evicting
 from inference.kv.gated_delta import GatedDelta, Parameters, write_parameters
 from inference.kv.history import Arrival
 from inference.kv.importance import Importance
+from inference.kv.merge import Merge
 from inference.kv.novelty import Novelty
 from inference.kv.window import Window
 from scripts.timing import Timer, add_timer, arguments, print_table, random_pipeline, random_prompt, seconds
 
 LARGE = ("model=magi_4.5b_distill", "model.shape.num_layers=1", "height=720", "width=720", "device=cpu")
-BOUNDED = ("kv=native", "kv=window", "kv=importance", "kv=gated_delta", "kv=novelty", "kv=novelty kv.bits=4")
+BOUNDED = (
+    "kv=native",
+    "kv=window",
+    "kv=importance",
+    "kv=gated_delta",
+    "kv=novelty",
+    "kv=novelty kv.bits=4",
+    "kv=digest",
+)
 
 
 def _layer_seconds(overrides: list[str], timer: Timer) -> float:
@@ -71,6 +81,8 @@ def cut(args: argparse.Namespace) -> None:
             "kv=gated_delta": GatedDelta(weights=str(unfitted)),
             "kv=novelty": Novelty(),
             "kv=novelty kv.bits=4": Novelty(bits=4),
+            "kv=merge": Merge(),
+            "kv=digest": Digest(),
         }
         for name, method in methods.items():
             taken, scratch = measure_cut(method, settings, args.timer)

@@ -1,6 +1,6 @@
 """What each KV method costs on ordinary videos, which need no long memory: PSNR against kv=full.
 
-python -m scripts.kv_videos methods|bits [--pairs 8] [--method "OVERRIDE ..."] [OVERRIDE ...]
+python -m scripts.kv_videos methods|bits [--pairs 24] [--method "OVERRIDE ..."] [OVERRIDE ...]
 """
 
 import inference
@@ -11,13 +11,16 @@ SETTINGS = ("model=micro", "kv=full", "num_inference_steps=4", "alone_run=false"
 BASELINE = "kv=window"
 METHODS = (
     "kv=digest",
-    "kv=digest kv.bits=null",
-    "kv=window kv.bits=8",
     "kv=novelty",
     "kv=merge",
     "kv=importance",
-    "kv=novelty kv.allocation=heads",
+    "kv=window kv.sinks=0.25",
     "kv=window kv.allocation=pyramid",
+    "kv=novelty kv.allocation=heads",
+    "kv=digest kv.allocation=heads",
+    "kv=digest kv.allocation=pyramid",
+    "kv=window kv.bits=8",
+    "kv=digest kv.bits=8",
 )
 
 
@@ -25,7 +28,7 @@ def main() -> None:
     parser = arguments(__doc__, tables=("methods", "bits"))
     add_trial(parser)
     args = parser.parse_intermixed_args()
-    trial = Trial(inference.load(*SETTINGS, *args.overrides), args, 8)
+    trial = Trial(inference.load(*SETTINGS, *args.overrides), args, 24)
     if args.table == "bits":
         rows = [[bits, trial.measure(f"kv.bits={bits}").quality()] for bits in (8, 4, 2)]
         return print_table(["`kv.bits`", "PSNR (worst), dB"], rows)

@@ -48,9 +48,11 @@ class Absorbed(NamedTuple):
     """What a cut's survivors become by taking in tokens that go."""
 
     changed: Tensor
-    """[KV heads, survivors]. The other two are read only where this is true."""
+    """[KV heads, survivors]. The others are read only where this is true."""
     values: Tensor
     log_sizes: Tensor
+    keys: Tensor | None = None
+    """None if the survivors keep their own."""
 
 
 def best(scores: Tensor, count: int) -> Tensor:

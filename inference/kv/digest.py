@@ -1,22 +1,118 @@
-"""`kv=digest`: what `novelty` keeps, with the tokens that go merged into it, at 8 bits."""
+"""`kv=digest`: the history as clusters, which are fine where it is recent or unusual and coarse elsewhere."""
 
+import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from inference.kv.candidates import Candidates
-from inference.kv.merge import Merge
-from inference.kv.novelty import novelty
+from inference.core.settings import Settings
+from inference.errors import require
+from inference.kv.candidates import Absorbed, Candidates, best, gather
+from inference.kv.eviction import Evicting
+from inference.kv.importance import block_rows
+from inference.kv.packing import Counted, Unpacked
+
+ROUNDS = 3
+"""Tokens go in rounds, each judged against those that are left. In one, a whole chain of neighbours would go."""
+KEYS_OVER_VALUES = 2
+"""What an error in a key counts for, each being measured against its own spread."""
+FADING = 0.05
+"""What a chunk's age leaves of a token's lead over `old_weight`."""
+SIZE_POWER = 1 / 3
+"""A cluster weighs its size to this power. At 1 the bulk of old tokens would take the budget from the newest."""
+
+
+def as_points(keys: Tensor, values: Tensor) -> Tensor:
+    """[tokens, twice the head size], in fp32, for one head."""
+    halves = []
+    for vectors, weight in ((keys.float(), KEYS_OVER_VALUES), (values.float(), 1)):
+        centred = vectors - vectors.mean(0)
+        halves.append(centred * (math.sqrt(weight * len(centred)) / centred.norm().clamp_min(1e-20)))
+    return torch.cat(halves, dim=1)
+
+
+def merging_costs(points: Tensor, weights: Tensor, others: Tensor, their_weights: Tensor) -> Tensor:
+    """[points, others]: Ward's criterion, the weighted squared error of putting a pair's mean in its place."""
+    distances = (points.square().sum(1)[:, None] + others.square().sum(1)).addmm_(points, others.T, alpha=-2)
+    return distances.div_(weights.reciprocal()[:, None] + their_weights.reciprocal())
+
+
+def cheapest_with_later(points: Tensor, weights: Tensor) -> Tensor:
+    """[tokens]: the least cost of merging each with a later one. For the last it is infinite."""
+    rows, found = min(len(points), block_rows(points, len(points))), []
+    not_later = torch.ones(rows, rows, dtype=torch.bool, device=points.device).tril()
+    for start in range(0, len(points), rows):
+        some = slice(start, start + rows)
+        costs = merging_costs(points[some], weights[some], points[start:], weights[start:])
+        costs[:, : len(costs)].masked_fill_(not_later[: len(costs), : len(costs)], torch.inf)
+        found.append(costs.amin(1))
+    return torch.cat(found)
+
+
+def cheapest_among(points: Tensor, weights: Tensor, kept: Tensor, barred: Tensor) -> Tensor:
+    """[tokens]: the place in `kept` of the token, not `barred`, with which each costs least to merge."""
+    rows, survivors = block_rows(points, len(kept)), (points[kept], weights[kept])
+    blocks = zip(points.split(rows), weights.split(rows), strict=True)
+    return torch.cat([merging_costs(*block, *survivors).masked_fill_(barred, torch.inf).argmin(1) for block in blocks])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Digest(Merge):
-    """This project's own. Making room for old tokens costs `novelty` the recent ones that an ordinary video reads.
-    Those that go first have a near twin, so merged into it they keep their weight; and 8 bits make room for more.
+class Digest(Evicting):
+    """This project's own. Nothing is dropped: the tokens that cost least to merge join a survivor, which becomes their
+    mean key and value, with log(size) added to its logit. What has no likeness is dear to merge, so it stays.
     """
 
-    threshold: float = 0.95
-    bits: int | None = 8
+    old_weight: float = 0.15
+    """What an error in an old token counts for, beside one in the newest frame."""
 
-    def distinctness(self, tokens: Candidates) -> Tensor:
-        return novelty(tokens.values, tokens.geometry.chunk_tokens)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        valid = isinstance(self.old_weight, int | float) and 0 < self.old_weight <= 1
+        require(valid, f"kv.old_weight={self.old_weight} must be above 0 and at most 1, such as 0.15.")
+
+    @property
+    def adds_bias(self) -> bool:
+        return True
+
+    def packing(self, settings: Settings) -> Unpacked:
+        return Counted(super().packing(settings))
+
+    def query_tokens(self, settings: Settings) -> int:
+        return 0
+
+    def weights(self, tokens: Candidates) -> Tensor:
+        """[KV heads, tokens]. Padding has none."""
+        assert tokens.bias is not None
+        frames = tokens.positions // tokens.frame_tokens
+        lead = FADING ** ((frames[:, -1:] - frames) / tokens.geometry.chunk_frames)
+        return (self.old_weight + (1 - self.old_weight) * lead) * (SIZE_POWER * tokens.bias[:, 0].float()).exp()
+
+    def score(self, tokens: Candidates) -> Tensor:
+        """A cost only rises as others go, so the scores of all the rounds are in one order."""
+        scores, length = [], tokens.positions.shape[1]
+        for keys, values, weights in zip(tokens.keys, tokens.values, self.weights(tokens), strict=True):
+            points = as_points(keys, values)
+            costs = cheapest_with_later(points, weights)
+            for done in range(1, ROUNDS):
+                (left,) = best(costs[None], round(length * (tokens.keep / length) ** (done / ROUNDS)))
+                costs.index_copy_(0, left, cheapest_with_later(points[left], weights[left]))
+            scores.append(costs)
+        return torch.stack(scores)
+
+    def absorb(self, tokens: Candidates, kept: Tensor, padding: Tensor | None = None) -> Absorbed:
+        assert tokens.bias is not None
+        weights, barred = self.weights(tokens), torch.zeros_like(kept, dtype=torch.bool) if padding is None else padding
+        heads = zip(tokens.keys, tokens.values, weights, kept, barred, strict=True)
+        targets = torch.stack([cheapest_among(as_points(keys, values), *rest) for keys, values, *rest in heads])
+
+        def totals(each: Tensor) -> Tensor:
+            """[KV heads, tokens, channels] to [KV heads, survivors, channels]."""
+            own = gather(each, kept)
+            each.scatter_(1, kept[..., None].expand_as(own), 0)
+            return own.scatter_add_(1, targets[..., None].expand_as(each), each)
+
+        total = totals(weights[..., None].clone())
+        keys, values = (totals(part * weights[..., None]) / total for part in (tokens.keys, tokens.values))
+        sizes = totals(tokens.bias.mT.float().exp())[..., 0]
+        return Absorbed(total[..., 0] > gather(weights, kept), values, sizes.log(), keys)

@@ -132,8 +132,9 @@ class Counted(Unpacked):
         return self.inner.unpack(parts[:-1])._replace(bias=parts[-1].mT)
 
     def updated(self, parts: Parts, absorbed: Absorbed) -> Parts:
-        """Only the values that changed are rounded again."""
-        values, keys_parts = absorbed.values.to(self.dtype), len(parts) // 2
-        fresh = [*self.inner.pack(KV(values, values))[keys_parts:], absorbed.log_sizes[..., None].to(self.dtype)]
-        pairs = zip(fresh, parts[keys_parts:], strict=True)
-        return parts[:keys_parts] + [torch.where(absorbed.changed[..., None], new, old) for new, old in pairs]
+        """Only the vectors that changed are rounded again."""
+        values, unchanged = absorbed.values.to(self.dtype), len(parts) // 2 if absorbed.keys is None else 0
+        keys = values if absorbed.keys is None else absorbed.keys.to(self.dtype)
+        fresh = [*self.inner.pack(KV(keys, values))[unchanged:], absorbed.log_sizes[..., None].to(self.dtype)]
+        pairs = zip(fresh, parts[unchanged:], strict=True)
+        return parts[:unchanged] + [torch.where(absorbed.changed[..., None], new, old) for new, old in pairs]

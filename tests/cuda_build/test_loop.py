@@ -62,6 +62,7 @@ def test_the_second_gpu_gets_everything(model):
         "model=magi_4.5b_base kv=importance kv.offload=true",
         "model=magi_24b_distill_quant reuse=forecast reuse.plan=[1,1,1,1] num_inference_steps=8 kv=novelty kv.bits=4",
         "model.dtype=float32 kv=merge",
+        "kv=digest kv.bits=8 kv.budget=0.25",
         "attention=sparse kv=importance kv.allocation=heads",
     ],
 )

@@ -13,6 +13,7 @@ from inference.config.released import released_repr
 from inference.core.run import KV
 from inference.kv.allocation import layer_budgets
 from inference.kv.compressor import Full
+from inference.kv.digest import Digest
 from inference.kv.eviction import Evicting, gather
 from inference.kv.gated_delta import GatedDelta
 from inference.kv.importance import Importance
@@ -44,7 +45,7 @@ def test_layers_share_exactly_the_budget():
         assert all(abs(got - 1 - spare * share / sum(shares)) <= 1 for got, share in zip(budgets, shares, strict=True))
 
 
-@pytest.mark.parametrize("kind", [Window, Novelty, Importance, Merge, Loudest])
+@pytest.mark.parametrize("kind", [Window, Novelty, Importance, Merge, Digest, Loudest])
 @pytest.mark.parametrize("allocation", ["pyramid", "heads", [1, 4]], ids=str)
 @pytest.mark.parametrize("bits", [None, 4])
 def test_the_bytes_held_stay_within_the_budget(feeder, settings, kind, allocation, bits):
@@ -122,7 +123,10 @@ def test_a_nan_found_late_stops_the_video_before_its_chunk_is_given(tiny):
         next(generation.latents())
 
 
-@pytest.mark.parametrize("method", [Novelty(allocation="heads"), Merge(allocation="heads"), Merge(allocation=[1, 2])])
+@pytest.mark.parametrize(
+    "method",
+    [Novelty(allocation="heads"), Merge(allocation="heads"), Merge(allocation=[1, 2]), Digest(allocation="heads")],
+)
 def test_no_shape_depends_on_the_scores(feeder, settings, method):
     fed = feeder(method, device="meta")
     assert fed.store(4).is_meta
