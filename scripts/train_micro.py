@@ -4,7 +4,6 @@ python -m scripts.train_micro FOLDER                   # from nano's weights
 python -m scripts.train_micro FOLDER --carry-on        # more minutes for the model that is in FOLDER
 """
 
-import argparse
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from scripts.training.denoiser import SHAPE, new_dit, train_dit
 from scripts.training.micro.autoencoder import Tokeniser, linear_vae, train_decoder
 from scripts.training.micro.denoiser import Loss, adapt
 from scripts.training.micro.examples import CAPTION_ROWS, Examples
-from scripts.training.optimiser import LEARNING_RATE
+from scripts.training.options import parse, training_parser
 from scripts.training.release import read_dit, write_dit, write_vae
 from scripts.training.text import write_text_encoder
 
@@ -27,17 +26,8 @@ NANO = Path(__file__).parents[1] / "assets" / "nano"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train micro. Use the result with model=micro model.root=FOLDER.")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--vae-minutes", type=float, default=4)
-    parser.add_argument("--dit-minutes", type=float, default=85)
-    parser.add_argument("--rate", type=float, default=LEARNING_RATE, help="the DiT's highest learning rate")
-    parser.add_argument("--carry-on", action="store_true", help="start from the model in the folder")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args = parse(training_parser("micro", vae_minutes=4, dit_minutes=85))
     root, rng, captions = args.folder, np.random.default_rng(args.seed), all_captions()
-    if root.exists() != args.carry_on:
-        parser.error(f"{root} must be a new folder, or with --carry-on one that holds a model")
 
     torch.set_flush_denormal(True)  # sharp attention makes many, and they are slow
     dit = new_dit()

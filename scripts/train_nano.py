@@ -4,9 +4,6 @@ python -m scripts.train_nano FOLDER                    # from nothing
 python -m scripts.train_nano FOLDER --carry-on         # more minutes for the DiT that is in FOLDER
 """
 
-import argparse
-from pathlib import Path
-
 import numpy as np
 import torch
 
@@ -19,7 +16,7 @@ from scripts.training.denoiser import SHAPE, new_dit, train_dit
 from scripts.training.nano.autoencoder import encode_curtain, encode_moving, train_vae
 from scripts.training.nano.denoiser import step_loss
 from scripts.training.nano.examples import CAPTION_ROWS, Examples
-from scripts.training.optimiser import LEARNING_RATE
+from scripts.training.options import parse, training_parser
 from scripts.training.release import SPECIAL_ROWS, read_dit, write_dit, write_vae
 from scripts.training.text import WIDTH, write_text_encoder
 
@@ -28,18 +25,10 @@ CURTAIN_CLIPS = 1000
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train nano. Use the result with model.root=FOLDER.")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--vae-minutes", type=float, default=2.5)
-    parser.add_argument("--dit-minutes", type=float, default=60)
-    parser.add_argument("--rate", type=float, default=LEARNING_RATE, help="the DiT's highest learning rate")
-    parser.add_argument("--carry-on", action="store_true", help="start from the model in the folder")
+    parser = training_parser("nano", vae_minutes=2.5, dit_minutes=60)
     parser.add_argument("--first-chunks", action="store_true", help="train mostly on videos' first chunks")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args = parse(parser)
     root, rng = args.folder, np.random.default_rng(args.seed)
-    if root.exists() != args.carry_on:
-        parser.error(f"{root} must be a new folder, or with --carry-on one that holds a model")
 
     captions = [*moving_captions(), CURTAIN_CAPTION]
     if not args.carry_on:
