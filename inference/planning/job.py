@@ -43,7 +43,7 @@ class Job:
 
     @property
     def timeline(self) -> Timeline:
-        alone_run = self.settings.alone_run and self.reuse.alone_runs
+        alone_run = self.settings.alone_run and bool(self.reuse.alone_runs)
         return Timeline(self.chunks, self.prefix, self.switches, self.kv.sees_all, alone_run)
 
     @cached_property
@@ -79,6 +79,8 @@ class Job:
 
 
 def check_reuse(settings: Settings, reuse: ReusePolicy) -> None:
+    for name, flag in (("clean_runs", reuse.clean_runs), ("alone_runs", reuse.alone_runs)):
+        require(isinstance(flag, int | None), f"reuse.{name}={flag} must be true or false.")
     require(
         not reuse.skips_steps or settings.family.takes_euler_steps,
         f"{type(reuse).__name__} skips steps, and {settings.model.name} adds fresh noise at each, so "

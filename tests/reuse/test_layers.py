@@ -61,6 +61,7 @@ def test_first_block_trades_work_for_error(nano, relative_error, model):
         (["reuse=first_block", "reuse.layers=5"], {}, "leaves none of 5"),
         (["reuse=first_block", "reuse.threshold=-1"], {}, "reuse.threshold=-1"),
         (["reuse=first_block", "+reuse.clean_runs=false"], {}, "needs clean runs"),
+        (["reuse=flowcache", "reuse.clean_runs=nope"], {}, "clean_runs=nope must be true or false"),
         (["reuse=forecast", "reuse.guidance_every=0"], {}, "guidance_every=0"),
         ([], {"reuse": OddSteps(stretch=range(2, 9))}, r"a stretch of range\(5\)"),
     ],
