@@ -35,6 +35,13 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def no_plots(monkeypatch):
+    """A sweep's are slow."""
+    monkeypatch.setattr("inference.sweep.report.outputs.plot_files", lambda *args: {})
+    monkeypatch.setattr("inference.sweep.report.page.inline_plot", lambda *args: "")
+
+
 @pytest.fixture(scope="session")
 def parity():
     """The folder of the parity vectors."""

@@ -27,8 +27,6 @@ from inference.media.writer import write_video
 from inference.nano.checker import following
 from inference.nano.recall import RECALL_OVERRIDES, RecallClip
 from inference.sweep import grid, load_results, runner, summarise
-from inference.sweep.report import outputs
-from inference.sweep.report import page as report_page
 
 pytestmark = pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning")
 
@@ -82,13 +80,6 @@ def first(tmp_path_factory):
         assert Path.cwd() == home
     assert logging.getLogger().handlers == handlers
     return types.SimpleNamespace(folder=folder, loads=len(loads), results=load_results(folder))
-
-
-@pytest.fixture
-def no_plots(monkeypatch):
-    """They are slow."""
-    monkeypatch.setattr(outputs, "plot_files", lambda *args: {})
-    monkeypatch.setattr(report_page, "inline_plot", lambda *args: "")
 
 
 @pytest.fixture

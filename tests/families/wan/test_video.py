@@ -8,7 +8,9 @@ from transformers import T5Tokenizer, UMT5EncoderModel
 
 from inference import InputError
 from inference.cli.main import main
+from inference.evaluation.metrics import psnr
 from inference.media.writer import write_video
+from inference.sweep import load_results
 
 PROMPT = "a red circle moves right"
 
@@ -92,3 +94,13 @@ def test_a_clip_is_continued_from_its_last_whole_blocks(pipe, tmp_path):
     write_video(tmp_path / "short.mp4", clip[:8], 16)
     with pytest.raises(InputError, match="at least 9 frames"):
         pipe(PROMPT, video=tmp_path / "short.mp4")
+
+
+def test_a_sweep_scores_a_kv_method_beside_a_window(pipe, small_wan, tmp_path, no_plots):
+    (tmp_path / "prompts.txt").write_text(PROMPT)
+    files = ["--prompts", str(tmp_path / "prompts.txt"), "-o", str(tmp_path / "runs")]
+    assert main(["sweep", *files, *small_wan.overrides, "num_frames=33", "kv=novelty"]) == 0
+    rows = load_results(tmp_path / "runs").set_index("role")
+    exact, lossy = (pipe.variant(kv)(PROMPT, num_frames=33).frames for kv in ("kv=full", "kv=novelty"))
+    assert rows.psnr["method"] == pytest.approx(psnr(lossy, exact))
+    assert rows.kv_bytes_peak["method"] == rows.kv_bytes_peak["window"] == rows.kv_bytes_peak["reference"] / 2
