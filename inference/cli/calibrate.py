@@ -115,7 +115,7 @@ def _search(args: argparse.Namespace, pipe: "Pipeline", prompts: Sequence[str], 
     if sparse[1] == 1:
         return
     preset = args.output.resolve().parent.parent / "preset" / args.output.name
-    saving = f"{1 - flops(*sparse) / flops(plan, 1.0):.0%} fewer FLOPs with sparse attention"
+    saving = f"{1 - flops(*sparse) / flops(plan, 1.0):.1%} fewer FLOPs with sparse attention"
     if preset.exists():
         print(f"\n{preset} is left as it is. For {saving}, give: {shlex.join(_forecast(*sparse))}")
         return
@@ -129,11 +129,13 @@ def _allocate(args: argparse.Namespace, pipe: "Pipeline", prompts: Sequence[str]
 
     seed, full = pipe.settings.seed, pipe.variant("kv=full")
     shares = layer_shares(full, prompts, seed)
-    trial, report = Trial(full, prompts, seed + len(prompts)), ["Against kv=full, on other seeds:"]
-    for name, allocation in (("even", "even"), ("measured", shares)):
-        report.append(_row(name, trial.score(pipe.variant(kv=replace(pipe.kv, allocation=allocation)))))
+    trial = Trial(full, prompts, seed + len(prompts))
+    even, measured = (trial.score(pipe.variant(kv=replace(pipe.kv, allocation=each))) for each in ("even", shares))
+    report = ["Against kv=full, on other seeds:", _row("even", even), _row("measured", measured)]
     print(f"\nkv.allocation={shares}", *report, sep="\n")
-    _write(args.output, [f"Measured on {described}.", *report], pipe.settings.kv | {"allocation": shares})
+    loss = even.mean_psnr - measured.mean_psnr
+    note = f", but it is {loss:.1f} dB worse than an even budget" if loss > 0 else ""
+    _write(args.output, [f"Measured on {described}.", *report], pipe.settings.kv | {"allocation": shares}, note)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -94,7 +94,8 @@ def hydra_config(folder: Folder, overrides: Sequence[str]) -> DictConfig:
     except MissingConfigException as error:
         raise InputError(
             f"There is no config {error.missing_cfg_file!r}. Choose from {', '.join(error.options or [])}, or "
-            "install its plugin: the extras magiflow[joblib] and magiflow[submitit] have those launchers."
+            "install its plugin, such as hydra-optuna-sweeper. The extras magiflow[joblib] and magiflow[submitit] have "
+            "those launchers."
         ) from error
     except (HydraException, OmegaConfBaseException) as error:
         reason = str(error).strip().split("\n")[0]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import inference
@@ -39,7 +41,10 @@ def test_budgets_by_layer_are_measured_and_written(tmp_path, monkeypatch, capsys
     (tmp_path / "prompts.txt").write_text(PROMPT)
     small = ["num_inference_steps=4", "num_frames=24", "device=cpu"]
     assert main(["calibrate", "--prompts", "prompts.txt", "--layers", "kv=window", "kv.budget=0.5", *small]) == 0
-    assert "Use it with: kv=calibrated" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    even, measured = map(float, re.findall(r"mean +([\d.]+) dB", out))
+    assert even > measured
+    assert re.search(r"but it is [\d.]+ dB worse than an even budget. Use it with: kv=calibrated", out)
     pipe = inference.load("kv=calibrated", *small)
     to_others = record_attention(pipe.variant("kv=full"), PROMPT).by_age[..., 1:].sum(3).mean((1, 2))
     assert (pipe.kv.budget, pipe.kv.allocation) == (0.5, pytest.approx(to_others, abs=1e-3))
