@@ -7,11 +7,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from inference.attention.blocked import BLOCKED_FROM_TOKENS, attend_head
 from inference.core.products import AMPERE, multiplies_bf16
 from inference.core.run import KV
-
-BLOCKED_FROM_TOKENS = 256
-LOGITS_PER_BLOCK = 1 << 22
 
 
 def join(blocks: Sequence[KV], heads: int) -> KV:
@@ -77,30 +75,16 @@ def sdpa_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
 
 
 def blocked_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
-    """Plain matrix products over slabs of queries, reading each block where it lies.
-
-    On a CPU these reach the bf16 units, which the fused kernel does not always do.
-    """
+    """Plain matrix products, for a CPU with bf16 units. Each block is read where it lies."""
     heads, tokens, size = queries.shape
     group = heads // len(blocks[0].keys)
-    lengths = [block.keys.shape[1] for block in blocks]
-    slab = max(256, LOGITS_PER_BLOCK // sum(lengths))
-    slab = -(-tokens // -(-tokens // slab))  # equal slabs, so that few kernel shapes are needed
-    bias = _joined_bias(blocks, heads)
     out = queries.new_empty(tokens, heads, size).transpose(0, 1)  # as the fused kernels lay it out
-    logits = queries.new_empty(slab, sum(lengths))
     for head in range(heads):
-        for start in range(0, tokens, slab):
-            rows = slice(start, start + slab)
-            q, result = queries[head, rows], out[head, rows]
-            scores = logits[: len(q)]
-            for part, block in zip(scores.split(lengths, dim=1), blocks, strict=True):
-                part.addmm_(q, block.keys[head // group].mT, beta=0, alpha=size**-0.5)
-            if bias is not None:
-                scores += bias[head].expand(tokens, -1)[rows]
-            weights = scores.softmax(dim=1).split(lengths, dim=1)
-            for index, (part, block) in enumerate(zip(weights, blocks, strict=True)):
-                result.addmm_(part, block.values[head // group], beta=min(index, 1))
+        seen = [
+            (keys[head // group], values[head // group], None if bias is None else bias[head * len(bias) // heads])
+            for keys, values, bias in blocks
+        ]
+        attend_head(queries[head], seen, out[head])
     return out
 
 

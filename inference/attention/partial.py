@@ -1,11 +1,13 @@
 """Attention over a part of the keys, with the log-sum-exp by which such parts are put together."""
 
+from itertools import product
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inference.attention.blocked import BLOCKED_FROM_TOKENS, attend_head
 from inference.core.products import AMPERE, multiplies_bf16
 
 BIAS_ALIGNMENT = 16
@@ -34,6 +36,15 @@ def cuda_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
     return Part(result.to(dtype), log_mass[..., : queries.shape[2]])
 
 
+def blocked_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Part:
+    """By plain matrix products, for a CPU with bf16 units."""
+    part = Part(queries.new_empty(queries.shape), queries.new_empty(queries.shape[:3], dtype=torch.float32))
+    for head in product(range(queries.shape[0]), range(queries.shape[1])):
+        seen = (keys[head], values[head], None if bias is None else bias[head])
+        part.log_mass[head] = attend_head(queries[head], [seen], part.result[head])
+    return part
+
+
 def attend_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Part:
     """All are [batch, heads, tokens, head size], and `bias` is [batch, heads, 1, keys]."""
     if not keys.shape[2]:  # the CPU's kernel would end the process
@@ -42,6 +53,8 @@ def attend_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | No
         return cuda_part(queries, keys, values, bias, torch.cuda.get_device_capability(queries.device)[0])
     if not multiplies_bf16(queries.device):
         queries, keys, values = queries.float(), keys.float(), values.float()
+    if queries.is_cpu and queries.dtype == torch.bfloat16 and queries.shape[2] >= BLOCKED_FROM_TOKENS:
+        return blocked_part(queries, keys, values, bias)
     mask = None if bias is None else bias.to(queries.dtype)
     return Part(*torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(queries, keys, values, attn_mask=mask))
 

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from inference.attention.dense import BLOCKED_FROM_TOKENS
+from inference.attention.blocked import BLOCKED_FROM_TOKENS
 from inference.config.compose import target_of
 from inference.core.cost import FP32
 from inference.core.products import AMPERE

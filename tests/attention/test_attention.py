@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from inference.attention import blocked
 from inference.attention import dense as attention
 from inference.attention.backends import Auto
 from inference.attention.choosing import kernel_name
@@ -47,7 +48,8 @@ def as_on(generation):
 @pytest.mark.parametrize("bias", [None, (KV_HEADS, 1), (HEADS, 1), (HEADS, 301)])
 @pytest.mark.parametrize("lengths", [(40,), (7, 33, 1)])
 def test_back_ends_match_the_definition(monkeypatch, relative_error, backend, bias, lengths):
-    monkeypatch.setattr(attention, "LOGITS_PER_BLOCK", 1)  # several slabs, the last one short
+    monkeypatch.setattr(blocked, "BLOCK_QUERIES", 128)  # several blocks, the last ones short
+    monkeypatch.setattr(blocked, "BLOCK_KEYS", 16)
     queries, blocks = inputs(301, lengths, bias)
     assert relative_error(backend(queries, blocks), reference(queries, blocks)) < 1e-6
 

@@ -1,0 +1,67 @@
+"""Attention as plain matrix products over blocks of logits that stay in a CPU's cache.
+
+These reach the bf16 units, which PyTorch's fused kernel for the CPU does not always do.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+BLOCKED_FROM_TOKENS = 256
+BLOCK_QUERIES = 2048
+BLOCK_KEYS = 1024
+SAFE_EXPONENT = 80
+"""While a query's weights sum to within 2 to the power of plus or minus this, none that matters leaves bf16's range."""
+LOG2_E = math.log2(math.e)
+
+HeadKV = tuple[Tensor, Tensor, Tensor | None]
+"""One head's keys and values [keys, head size], and their bias [1 or queries, keys]."""
+
+
+def _parts(length: int, size: int) -> list[slice]:
+    """All but the last are of `size`: products are quicker on round sides than on equal ones."""
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def _logits(queries: Tensor, blocks: Sequence[HeadKV], rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
+    """In base 2, for each stretch of keys, with its values. Each overwrites the one before."""
+    some, scale = queries[rows].contiguous(), LOG2_E * queries.shape[1] ** -0.5
+    scratch = some.new_empty(len(some) * BLOCK_KEYS)
+    for keys, values, bias in blocks:
+        for columns in _parts(len(keys), BLOCK_KEYS):
+            logits = scratch[: len(some) * (columns.stop - columns.start)].view(len(some), -1)
+            logits.addmm_(some, keys[columns].mT, beta=0, alpha=scale)
+            if bias is not None:
+                logits.add_(bias.expand(len(queries), -1)[rows, columns], alpha=LOG2_E)
+            yield logits, values[columns]
+
+
+def _sums(queries: Tensor, blocks: Sequence[HeadKV], rows: slice, peak: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Of the weighted values and of the weights, in fp32, with the logits less `peak`."""
+    total = torch.zeros(queries[rows].shape, dtype=torch.float32, device=queries.device)
+    mass = total.new_zeros(len(total), 1)
+    for logits, values in _logits(queries, blocks, rows):
+        weights = (logits if peak is None else logits.sub_(peak)).exp2_()
+        total += weights @ values
+        mass += weights.sum(1, keepdim=True)
+    return total, mass
+
+
+def attend_head(queries: Tensor, blocks: Sequence[HeadKV], out: Tensor) -> Tensor:
+    """Writes the attention of `queries` [queries, head size] to `out`, and returns each query's log-sum-exp.
+
+    Finding and subtracting the largest logit takes as long as the exponential, and bf16 has fp32's range. So that is
+    done only for queries whose weights turn out to need it.
+    """
+    log_mass = queries.new_empty(len(queries), dtype=torch.float32)
+    for rows in _parts(len(queries), BLOCK_QUERIES):
+        total, mass = _sums(queries, blocks, rows, None)
+        exponent = mass.log2()
+        if not exponent.abs().max() < SAFE_EXPONENT:
+            peak = torch.stack([logits.amax(1, keepdim=True) for logits, _ in _logits(queries, blocks, rows)]).amax(0)
+            total, mass = _sums(queries, blocks, rows, peak)
+            exponent = mass.log2() + peak
+        out[rows], log_mass[rows] = total / mass, exponent[:, 0] / LOG2_E
+    return log_mass
