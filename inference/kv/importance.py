@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inference.core.products import linear
 from inference.core.settings import Settings
 from inference.errors import require, require_choice, warn_if
 from inference.kv.eviction import Candidates, Evicting
@@ -29,7 +30,7 @@ def attention_received(queries: Tensor, keys: Tensor) -> Tensor:
     received = keys.new_zeros(heads, length, dtype=torch.float32)
     for total, group, own in zip(received, groups, keys, strict=True):
         for block in group.split(block_rows(keys, len(group) * length), dim=1):
-            total += ((block @ own.T).amax(0).float() * size**-0.5).softmax(1).sum(0)
+            total += (linear(block, own).amax(0).float() * size**-0.5).softmax(1).sum(0)
     return received / queries.shape[1]
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inference.core.products import linear
 from inference.core.settings import Settings
 from inference.errors import require
 from inference.kv.candidates import Absorbed, Candidates, gather
@@ -18,9 +19,9 @@ def nearest(keys: Tensor, among: Tensor, barred: Tensor) -> tuple[Tensor, Tensor
     """[heads, keys] twice: each key's greatest cosine with those of `among` that are not `barred`, and its index."""
     found = []
     for own, others, no in zip(keys, among, barred, strict=True):
-        unit = F.normalize(others, dim=1).T
+        unit = F.normalize(others, dim=1)
         slabs = F.normalize(own, dim=1).split(block_rows(keys, len(others)))
-        found += [(slab @ unit).masked_fill_(no, -2).max(1) for slab in slabs]
+        found += [linear(slab, unit).masked_fill_(no, -2).max(1) for slab in slabs]
     cosines, indices = (torch.cat(same).view(len(keys), -1) for same in zip(*found, strict=True))
     return cosines, indices
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inference.core.products import linear
 from inference.core.settings import Settings
 from inference.errors import require
 from inference.kv.eviction import Candidates, Evicting
@@ -27,7 +28,7 @@ def novelty(vectors: Tensor, newest: int, out_of_sight: float = OUT_OF_SIGHT) ->
     for head, own in enumerate(vectors):
         unit = F.normalize(own.float() - own.float().mean(0), dim=1).to(vectors.dtype)
         for start in range(0, length, rows):
-            cosines = unit[start : start + rows] @ unit[start:].T
+            cosines = linear(unit[start : start + rows], unit[start:])
             size = len(cosines)
             to_newest[head, start : start + rows] = cosines[:, -newest:].amax(1)
             cosines[:, :size].masked_fill_(not_later[:size, :size], -1)
