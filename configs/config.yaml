@@ -6,6 +6,7 @@ defaults:
   - quant: none
   - attention: auto
   - denoiser: torch
+  - vae: model
   - parallel: none
   - preset: none
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from inference.core.products import multiplies_bf16
 from inference.engine.pipeline import Pipeline
 from inference.families.magi.dit import MagiDiT
+from inference.kernels.products import multiplies_bf16
 from scripts.one_run import OneRun
 from scripts.timing import add_timer, arguments, print_table, product_speed, random_pipeline, random_prompt, seconds
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 import inference
-from inference.core.resources import bundled
 from inference.families.magi.cases import CASES_FILE, OVERRIDES
+from inference.support.resources import bundled
 
 PROMPT = "a red circle moves right"
 

@@ -19,10 +19,10 @@ from PIL import Image
 import inference
 from inference.engine.pipeline import Pipeline
 from inference.evaluation.metrics import psnr
-from inference.micro.checker import check_caption, pan_of
-from inference.micro.photographs import detail
-from inference.micro.scenes import PAN_SPEED, PanScene, ReturnScene, Scene, object_captions
-from inference.nano.scenes import CHUNK_FRAMES, Frames
+from inference.worlds.micro.checker import check_caption, pan_of
+from inference.worlds.micro.photographs import detail
+from inference.worlds.micro.scenes import PAN_SPEED, PanScene, ReturnScene, Scene, object_captions
+from inference.worlds.nano.scenes import CHUNK_FRAMES, Frames
 from scripts.timing import arguments, interval, print_table
 
 SHOWN = 6

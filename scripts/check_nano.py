@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 import inference
-from inference.nano.checker import check_caption, find_object
-from inference.nano.scenes import moving_captions
+from inference.worlds.nano.checker import check_caption, find_object
+from inference.worlds.nano.scenes import moving_captions
 
 FIRST_SEED = 50_000
 """Far from the seeds on which anything was tuned."""

@@ -30,8 +30,8 @@ from inference.kv.compressor import Full
 from inference.kv.gated_delta import FoldingHistory, GatedDelta, Parameters, write_parameters
 from inference.kv.history import Arrival
 from inference.media.prompts import read_prompts
-from inference.nano.recall import RECALL_OVERRIDES, RecallClip
-from inference.nano.scenes import moving_captions
+from inference.worlds.nano.recall import RECALL_OVERRIDES, RecallClip
+from inference.worlds.nano.scenes import moving_captions
 
 FIRST_RECALL_CLIP = 2000
 RUNS_PER_EXAMPLE = 3

@@ -22,8 +22,8 @@ from inference.engine.pipeline import Pipeline
 from inference.evaluation.metrics import psnr
 from inference.kv.compressor import Full
 from inference.kv.packing import Parts, Unpacked
-from inference.nano.recall import RECALL_OVERRIDES, RecallClip
-from inference.nano.scenes import CHUNK_FRAMES, moving_captions
+from inference.worlds.nano.recall import RECALL_OVERRIDES, RecallClip
+from inference.worlds.nano.scenes import CHUNK_FRAMES, moving_captions
 from scripts.timing import arguments, interval, print_table
 
 METHODS = (

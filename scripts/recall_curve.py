@@ -23,9 +23,9 @@ import inference
 from inference.core.run import KV, Attention, Cache, Denoiser, Heads, Run
 from inference.engine.output import Output
 from inference.engine.pipeline import Pipeline
-from inference.micro import recall as micro
-from inference.nano import recall as nano
-from inference.nano.scenes import CHUNK_FRAMES
+from inference.worlds.micro import recall as micro
+from inference.worlds.nano import recall as nano
+from inference.worlds.nano.scenes import CHUNK_FRAMES
 from scripts.timing import arguments, print_table
 
 METHODS = ("kv=window", "kv=importance", "kv=merge", "kv=novelty", "kv=digest")

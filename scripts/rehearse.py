@@ -23,8 +23,6 @@ import torch
 
 import inference
 from inference.config.compose import compose, instantiate, quoted
-from inference.core.remote import repository_of
-from inference.core.units import duration, gigabytes
 from inference.families.magi.vae import VaeShape
 from inference.planning.job import job_for, on_device
 from inference.planning.memory import estimate_memory, unpageable
@@ -33,6 +31,8 @@ from inference.planning.weights import vae_footprint
 from inference.planning.work import count_work
 from inference.selfcheck.report import fusions_for
 from inference.selfcheck.speed import measure
+from inference.support.remote import repository_of
+from inference.support.units import duration, gigabytes
 from scripts.rehearsal.hub import Hub
 from scripts.rehearsal.release import T5_XXL, release_files, vae_files, write_special_tokens
 from scripts.timing import Timer, add_timer, arguments, print_table, random_prompt, seconds

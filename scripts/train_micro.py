@@ -12,7 +12,7 @@ import torch
 from inference.families.magi.files import T5_FOLDER
 from inference.families.magi.text import T5Encoder
 from inference.families.magi.vae_files import load_vae
-from inference.micro.scenes import all_captions
+from inference.worlds.micro.scenes import all_captions
 from scripts.training.captions import CaptionRows
 from scripts.training.denoiser import SHAPE, new_dit, train_dit
 from scripts.training.micro.autoencoder import Tokeniser, linear_vae, train_decoder

@@ -10,7 +10,7 @@ import torch
 from inference.families.magi.files import T5_FOLDER
 from inference.families.magi.text import T5Encoder
 from inference.families.magi.vae_files import load_vae
-from inference.nano.scenes import CURTAIN_CAPTION, CurtainScene, MovingScene, moving_captions
+from inference.worlds.nano.scenes import CURTAIN_CAPTION, CurtainScene, MovingScene, moving_captions
 from scripts.training.captions import CaptionRows
 from scripts.training.denoiser import SHAPE, new_dit, train_dit
 from scripts.training.nano.autoencoder import encode_curtain, encode_moving, train_vae

@@ -10,13 +10,13 @@ from types import MappingProxyType
 
 import numpy as np
 
-from inference.core.resources import bundled
 from inference.engine.pipeline import Pipeline
 from inference.evaluation.metrics import psnr, ssim
 from inference.evaluation.vmaf import vmaf
 from inference.media.files import replacing
-from inference.micro.scenes import object_captions
-from inference.nano.scenes import moving_captions
+from inference.support.resources import bundled
+from inference.worlds.micro.scenes import object_captions
+from inference.worlds.nano.scenes import moving_captions
 
 METRICS = MappingProxyType({"psnr": psnr, "ssim": ssim, "vmaf": vmaf})
 TUNING_SEEDS = 2000

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import inference
 from inference.config.compose import quoted
-from inference.core.resources import bundled
+from inference.support.resources import bundled
 
 PARITY = Path(__file__).parent / "data" / "parity"
 WAN = Path(__file__).parent / "data" / "wan"

@@ -5,8 +5,8 @@ from torch.nn.attention import SDPBackend
 
 from inference.attention.backends import Auto
 from inference.attention.dense import sdpa_attention
-from inference.core.products import multiplies_bf16
 from inference.errors import require
+from inference.kernels.products import multiplies_bf16
 
 
 def kernel_name(attention: object, device: torch.device, dtype: str) -> str:

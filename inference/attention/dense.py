@@ -8,8 +8,8 @@ from einops import rearrange
 from torch import Tensor
 
 from inference.attention.blocked import BLOCKED_FROM_TOKENS, attend_head
-from inference.core.products import AMPERE, multiplies_bf16
 from inference.core.run import KV
+from inference.kernels.products import AMPERE, multiplies_bf16
 
 
 def join(blocks: Sequence[KV], heads: int) -> KV:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from inference.attention.dense import join
-from inference.core.products import AMPERE
 from inference.core.run import KV
 from inference.errors import InputError, require, require_choice
+from inference.kernels.products import AMPERE
 
 VERSIONS = MappingProxyType(
     {

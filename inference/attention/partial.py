@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inference.attention.blocked import BLOCKED_FROM_TOKENS, attend_head
-from inference.core.products import AMPERE, multiplies_bf16
+from inference.kernels.products import AMPERE, multiplies_bf16
 
 BIAS_ALIGNMENT = 16
 

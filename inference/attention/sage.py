@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from inference.attention.dense import join
-from inference.core.products import AMPERE
 from inference.core.run import KV
 from inference.errors import require
+from inference.kernels.products import AMPERE
 
 LEAST_VERSION = "2.1.1"
 """What diffusers' dispatcher asks for."""

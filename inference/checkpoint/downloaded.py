@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from inference.core.remote import HubFiles, Remote, WebFile
+from inference.support.remote import HubFiles, Remote, WebFile
 
 
 def hub_cache() -> Path:

@@ -17,9 +17,9 @@ from huggingface_hub.utils import build_hf_headers
 from torch.hub import download_url_to_file
 
 from inference.checkpoint.downloaded import at_hand, hub_cache, known_commit, storage
-from inference.core.remote import HubFiles, Remote, WebFile
-from inference.core.units import gigabytes
 from inference.errors import InputError, require
+from inference.support.remote import HubFiles, Remote, WebFile
+from inference.support.units import gigabytes
 
 LISTING_SECONDS = 30
 

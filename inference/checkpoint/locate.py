@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from inference.checkpoint.downloaded import at_hand
-from inference.core.remote import HUB, HubFiles, Remote
-from inference.core.resources import bundled
 from inference.errors import InputError
+from inference.support.remote import HUB, HubFiles, Remote
+from inference.support.resources import bundled
 
 BUILTIN = "builtin://"
 

@@ -4,9 +4,9 @@ import argparse
 import warnings
 
 from inference.cli.plan import settings_from
-from inference.core.remote import HubFiles
-from inference.core.units import gigabytes
 from inference.errors import MagiflowWarning
+from inference.support.remote import HubFiles
+from inference.support.units import gigabytes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

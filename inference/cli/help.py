@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from inference.core.resources import bundled
+from inference.support.resources import bundled
 
 EXAMPLES = {
     "generate": (

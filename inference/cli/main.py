@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 
 from inference.cli.help import epilog
-from inference.core.version import VERSION
 from inference.errors import InputError, MagiflowWarning
+from inference.support.version import VERSION
 
 COMMANDS = (
     ("generate", "Generate a video from a prompt, with or without an image or a video to continue."),

@@ -28,9 +28,9 @@ from yaml import YAMLError
 from inference.config.released import upgraded
 from inference.config.revisions import with_revision
 from inference.config.shorthand import expanded, read_rate
-from inference.core.resources import bundled
 from inference.core.settings import Component, ModelSettings, Settings
 from inference.errors import InputError, MagiflowWarning, require
+from inference.support.resources import bundled
 
 
 def escaped(value: Any) -> Any:

@@ -20,9 +20,9 @@ from inference.config.compose import (
     to_settings,
 )
 from inference.config.released import upgraded
-from inference.core.resources import bundled
 from inference.core.settings import Settings
 from inference.errors import InputError, require
+from inference.support.resources import bundled
 
 Config = dict[str, Any]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from inference.core.remote import HUB, at_revision, repository_of
 from inference.core.settings import ModelSettings
 from inference.errors import require
+from inference.support.remote import HUB, at_revision, repository_of
 
 
 def _hub_locations(value: Any) -> Iterator[str]:

@@ -11,11 +11,11 @@ from inference.core.case import CheckCase
 from inference.core.cost import Cost
 from inference.core.layout import Layout, TensorSource
 from inference.core.noise import Noise
-from inference.core.remote import Remote
 from inference.core.run import Denoiser, Flight, Route, Run
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.errors import InputError, require
+from inference.support.remote import Remote
 
 
 @dataclass(frozen=True, eq=False)

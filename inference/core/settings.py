@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -136,14 +137,27 @@ class Settings:
     size: str | None = None
     guidance_scale: float | None = None
     negative_prompt: str | None = None
+    vae: Component = field(default_factory=dict)
+    """The VAE that stands in for the model's own. It is empty under `vae=model`."""
 
-    @property
+    @cached_property
     def geometry(self) -> Geometry:
         return self.model.geometry(self.height, self.width)
 
-    @property
+    @cached_property
     def family(self) -> "Family":
         return self.model.bind(self)
+
+    @property
+    def weights_identity(self) -> object:
+        """Two calls can share a loaded DiT if this value is equal for both."""
+        return self.model.weights_identity
+
+    def coder(self, stage: str) -> Component:
+        """Return the config of the "text_encoder" or the "vae" that is in use."""
+        if stage == "vae":
+            return self.vae or self.model.vae
+        return self.model.text_encoder
 
     @property
     def token_grid(self) -> tuple[int, int, int]:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from inference.core.dit import LayeredDiT
 from inference.core.fusable import Fusable
-from inference.core.products import multiplies_bf16
 from inference.errors import MagiflowWarning
+from inference.kernels.products import multiplies_bf16
 from inference.planning.fusing import fuses_decoder, fuses_dit
 from inference.planning.job import Job
 

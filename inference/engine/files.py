@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from inference.checkpoint.downloaded import at_hand, known_commit
 from inference.config.compose import target_of
-from inference.core.remote import HubFiles, Remote
 from inference.core.settings import Settings
 from inference.engine.loading import open_dit, reads_checkpoint
 from inference.engine.stage_cache import StageCache
+from inference.support.remote import HubFiles, Remote
 
 STAGES = ("text_encoder", "denoiser", "vae")
 
@@ -35,7 +35,7 @@ class Files:
         if self._reads_checkpoint:
             yield from settings.family.remote_weights()
         for stage in self._coders:
-            coder = target_of(getattr(settings.model, stage))
+            coder = target_of(settings.coder(stage))
             yield from coder.remote_files(settings) if hasattr(coder, "remote_files") else ()
 
     def missing(self) -> list[Remote]:

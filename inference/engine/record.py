@@ -6,10 +6,10 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
-from inference.core.version import VERSION
 from inference.engine.files import STAGES, Files
 from inference.engine.record_file import RECORD_FORMAT, RECORD_VERSION
 from inference.engine.request import Request
+from inference.support.version import VERSION
 
 
 def make_record(

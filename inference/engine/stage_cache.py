@@ -32,14 +32,15 @@ class StageCache:
         return self._get("text_encoder", settings.model.text_encoder, lambda: instantiate(settings.model.text_encoder))
 
     def vae(self, settings: Settings) -> VideoCodec:
-        return self._get("vae", (settings.model.vae, settings.compile is True), lambda: instantiate(settings.model.vae))
+        config = settings.coder("vae")
+        return self._get("vae", (config, settings.compile is True), lambda: instantiate(config))
 
     def denoiser(self, settings: Settings, device: torch.device) -> Denoiser:
         running = settings.denoiser, settings.quant, settings.attention, settings.compile, settings.offload
         calibrated = None if settings.quant["scheme"] == "none" else asdict(settings.model)
         return self._get(
             "denoiser",
-            (settings.model.weights_identity, running, calibrated, device),
+            (settings.weights_identity, running, calibrated, device),
             lambda: instantiate(settings.denoiser, settings=settings, device=device),
         )
 
@@ -53,8 +54,7 @@ class StageCache:
                 return settings.family.open_weights().paths
             return [path for path in [Path(str(settings.denoiser.get("path"))).expanduser()] if path.exists()]
 
-        model = settings.model
-        key = (model.weights_identity, settings.denoiser) if stage == "denoiser" else getattr(model, stage)
+        key = (settings.weights_identity, settings.denoiser) if stage == "denoiser" else settings.coder(stage)
         return self._get(f"{stage}'s files", key, lambda: fingerprint(paths) if (paths := files()) else None)
 
 

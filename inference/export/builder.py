@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from inference.core.version import VERSION
+from inference.support.version import VERSION
 
 OPSET, IR_VERSION = 23, 11
 ALIGNMENT = 4096

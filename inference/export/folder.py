@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from inference.core.settings import Settings
-from inference.core.version import VERSION
 from inference.errors import InputError, require
+from inference.support.version import VERSION
 
 FORMAT, FORMAT_VERSION = "magiflow.onnx", 1
 MANIFEST, GRAPH, TENSORS = "export.json", "denoiser.onnx", "sampler.safetensors"

@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from inference.core.geometry import Geometry
-from inference.core.resources import bundled
 from inference.core.run import Heads
 from inference.core.settings import Settings
 from inference.errors import InputError, require
@@ -21,6 +20,7 @@ from inference.kv.delta_rule import fold, gating
 from inference.kv.eviction import Candidates, Evicting
 from inference.kv.history import History
 from inference.kv.packing import Parts
+from inference.support.resources import bundled
 
 FORMAT, VERSION = "magiflow.gated_delta", 1
 REMEDY = "Fit them with `python -m scripts.fit_gated_delta`, and give the file as kv.weights."

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.core.products import linear
 from inference.core.settings import Settings
 from inference.errors import require, require_choice, warn_if
+from inference.kernels.products import linear
 from inference.kv.eviction import Candidates, Evicting
 
 UNITS = ("token", "frame", "chunk")

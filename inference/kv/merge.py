@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.core.products import linear
 from inference.core.settings import Settings
 from inference.errors import require
+from inference.kernels.products import linear
 from inference.kv.candidates import Absorbed, Candidates, gather
 from inference.kv.importance import block_rows
 from inference.kv.novelty import Novelty, novelty

@@ -6,7 +6,7 @@ from functools import partial
 from inference.attention.blocked import BLOCKED_FROM_TOKENS
 from inference.config.compose import target_of
 from inference.core.cost import FP32
-from inference.core.products import AMPERE
+from inference.kernels.products import AMPERE
 from inference.planning.fusing import fuses_dit
 from inference.planning.job import Job
 from inference.planning.work import Work

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from inference.core.units import gigabytes
 from inference.errors import InputError, MagiflowWarning
 from inference.planning.advice import options_that_fit, savings
 from inference.planning.job import Job
 from inference.planning.memory import Memory, estimate_memory, usable
 from inference.planning.work import Work, count_work
+from inference.support.units import gigabytes
 
 
 class Machine(NamedTuple):

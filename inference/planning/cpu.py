@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from inference.core.units import duration
 from inference.errors import MagiflowWarning
 from inference.parallel.devices import why_no_gpu
 from inference.planning.job import Job
 from inference.planning.weights import dit_bytes
 from inference.planning.work import count_work
+from inference.support.units import duration
 
 LARGE_BYTES = 500_000_000
 SIDE = 512

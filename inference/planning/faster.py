@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from inference.core.resources import bundled
 from inference.errors import InputError
 from inference.planning.cards import Card
 from inference.planning.job import Job
 from inference.planning.memory import Memory, estimate_memory
 from inference.planning.timing import card_rates, estimate_time
 from inference.planning.work import count_work
+from inference.support.resources import bundled
 
 Replan = Callable[[Sequence[str]], Job]
 """The job with further overrides."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from math import inf
 
-from inference.core.units import duration, gigabytes
 from inference.planning.advice import options_that_fit
 from inference.planning.cards import Card
 from inference.planning.check import Machine
@@ -13,6 +12,7 @@ from inference.planning.memory import Memory, estimate_memory, unpageable, usabl
 from inference.planning.timing import card_rates, estimate_time
 from inference.planning.weights import text_encoder_stays_mapped
 from inference.planning.work import Work, count_work
+from inference.support.units import duration, gigabytes
 
 
 def _flops(count: int) -> str:

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from inference.core.coders import CodecFootprint
-from inference.core.products import AMPERE
+from inference.kernels.products import AMPERE
 from inference.planning.cards import Card
 from inference.planning.fusing import fuses_decoder, fuses_dit
 from inference.planning.job import Job
@@ -78,7 +78,7 @@ def card_rates(job: Job, card: Card) -> Rates:
     name, bf16 = scheme.name if scheme else None, settings.model.dtype == "bfloat16"
     plain = card.half if bf16 else card.fp32
     products = {"fp8": card.fp8 or plain, "int8": card.int8}.get(name or "", plain)
-    decoder = card.fp32 if settings.model.vae.get("dtype") == "float32" else card.half
+    decoder = card.fp32 if settings.coder("vae").get("dtype") == "float32" else card.half
     compiles, bandwidth = card.capability[0] >= AMPERE or not bf16, card.memory_rate * 1e9 * TRAFFIC_SHARE
     traffic = TRAFFIC[name][compiles and fuses_dit(job)] + THROUGH_FP16 * (not compiles and name != "int8")
     traffic += WIDENED_FP8 * (name == "fp8" and not card.fp8)

@@ -56,5 +56,5 @@ def mapped_dit_bytes(settings: Settings) -> int:
 
 
 def vae_footprint(settings: Settings) -> CodecFootprint:
-    vae = target_of(settings.model.vae)
+    vae = target_of(settings.coder("vae"))
     return vae.footprint(settings) if hasattr(vae, "footprint") else CodecFootprint()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from inference.core.layout import LinearSpec
-from inference.core.products import linear as multiply
+from inference.kernels.products import linear as multiply
 from inference.quant.blocks import CPU_PRODUCT_VALUES, by_outputs, by_rows
 from inference.quant.feedback import ErrorFeedback
 from inference.quant.scheme import TINY, InputStatistics, smoothing

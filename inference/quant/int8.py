@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from inference.core.layout import LinearSpec
-from inference.core.products import through_fp32
+from inference.kernels.products import through_fp32
 from inference.quant.blocks import by_outputs, by_rows
 from inference.quant.scheme import TINY, InputStatistics, smoothing, split, stacked
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, fields, replace
 
-from inference.core.resources import bundled
 from inference.core.settings import MAX_PIXELS, MAX_STEPS, Settings
 from inference.errors import require, require_choice, require_whole
 from inference.media.prompts import check_prompt, read_prompts
+from inference.support.resources import bundled
 
 SCHEMES = ("none", "fp8", "int8", "int4")
 CALIBRATION_SIZE = 256

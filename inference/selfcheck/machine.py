@@ -10,16 +10,16 @@ import torch
 
 from inference.checkpoint.downloaded import hub_cache
 from inference.checkpoint.fetch import free_bytes
-from inference.core.products import multiplies_bf16
-from inference.core.units import gigabytes
-from inference.core.version import VERSION
 from inference.engine.files import Files
+from inference.kernels.products import multiplies_bf16
 from inference.parallel.devices import why_no_gpu
 from inference.planning.check import this_machine, ways_to_fit
 from inference.planning.job import Job
 from inference.planning.memory import estimate_memory, usable
 from inference.planning.weights import dit_bytes
 from inference.planning.work import count_work
+from inference.support.units import gigabytes
+from inference.support.version import VERSION
 
 Row = tuple[str, str]
 

@@ -9,7 +9,6 @@ import torch
 from inference.attention.choosing import check_attention, kernel_name
 from inference.config.compose import instantiate
 from inference.core.settings import Settings
-from inference.core.units import duration
 from inference.engine.compiling import Fusion, keep_kernels, obstacle
 from inference.engine.files import Files
 from inference.engine.stage_cache import StageCache
@@ -22,6 +21,7 @@ from inference.quant.formats import format_for
 from inference.selfcheck.machine import Row, machine_rows, room_rows
 from inference.selfcheck.results import Result, attention_result, case_results, linear_result
 from inference.selfcheck.speed import measure
+from inference.support.units import duration
 
 
 def fusions_for(job: Job, device: torch.device) -> tuple[tuple[Fusion | None, Fusion | None], str]:

@@ -17,13 +17,13 @@ from inference.core.coders import decoding_stream
 from inference.core.dit import LayeredDiT
 from inference.core.geometry import Geometry
 from inference.core.layout import LinearSpec
-from inference.core.products import linear
 from inference.core.run import KV
 from inference.core.settings import Settings
 from inference.engine.compiling import Fusion, fuse, fuse_dit
 from inference.engine.observing import Observer
 from inference.engine.pipeline import Pipeline
 from inference.errors import MagiflowWarning
+from inference.kernels.products import linear
 from inference.quant.formats import format_for
 from inference.quant.options import quant_options
 

@@ -16,10 +16,10 @@ from inference.core.dit import LayeredDiT
 from inference.core.family import Inputs
 from inference.core.layout import LinearFormat, LinearSpec
 from inference.core.noise import Noise
-from inference.core.products import linear
 from inference.core.settings import Settings
 from inference.engine.compiling import Fusion, fuse_dit
 from inference.engine.loop import Sampler
+from inference.kernels.products import linear
 from inference.kv.compressor import Native
 from inference.planning.job import Job
 from inference.planning.timing import Rates

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from inference.checkpoint.locate import BUILTIN, is_remote
 from inference.config.compose import instantiate
-from inference.core.resources import bundled
 from inference.errors import InputError, require
+from inference.support.resources import bundled
 from inference.sweep.setting import Case, Entry, Setting
 from inference.sweep.worlds import recall_world
 

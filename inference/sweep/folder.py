@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inference.core.version import VERSION
 from inference.errors import InputError, require
+from inference.support.version import VERSION
 from inference.sweep.setting import Case, Entry
 
 FORMAT = "magiflow.sweep"

@@ -13,8 +13,8 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from inference.config.compose import compose
-from inference.core.resources import bundled
 from inference.errors import InputError, require, require_whole
+from inference.support.resources import bundled
 from inference.sweep.earlier import agrees
 from inference.sweep.folder import Json
 from inference.sweep.setting import Entry, Setting, digest, is_under, key_of, lossy_groups, without

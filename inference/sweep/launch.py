@@ -15,8 +15,8 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from inference.config.compose import quoted
-from inference.core.resources import bundled
 from inference.errors import InputError
+from inference.support.resources import bundled
 from inference.sweep.folder import Folder
 from inference.sweep.setting import Case, Entry, is_under
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from inference.core.version import VERSION
 from inference.errors import require
+from inference.support.version import VERSION
 from inference.sweep.checks import check_entries, fingerprints
 from inference.sweep.folder import Folder, Json
 from inference.sweep.grid import MAX_VIDEOS, Arguments, Composer, Point, entries_of, expand, settings_of

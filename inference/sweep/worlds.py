@@ -19,15 +19,15 @@ class World(NamedTuple):
 def world_of(model: str) -> World | None:
     """By the model's name. Other models have no such tests."""
     if model.startswith("nano"):
-        from inference.nano import checker, recall, scenes
+        from inference.worlds.nano import checker, recall, scenes
 
         overrides = (*recall.RECALL_OVERRIDES, f"num_frames={scenes.CHUNK_FRAMES}")
         return World(checker.following, recall.RecallClip, overrides, scenes.CURTAIN_CAPTION)
     if model.startswith("micro"):
-        from inference.micro.checker import following
-        from inference.micro.recall import RECALL_OVERRIDES, RecallClip
-        from inference.micro.scenes import HIDING_CAPTION
-        from inference.nano.scenes import CHUNK_FRAMES
+        from inference.worlds.micro.checker import following
+        from inference.worlds.micro.recall import RECALL_OVERRIDES, RecallClip
+        from inference.worlds.micro.scenes import HIDING_CAPTION
+        from inference.worlds.nano.scenes import CHUNK_FRAMES
 
         return World(following, RecallClip, (*RECALL_OVERRIDES, f"num_frames={CHUNK_FRAMES}"), HIDING_CAPTION)
     return None

@@ -17,12 +17,12 @@ from transformers import T5Config, T5EncoderModel
 
 from inference.checkpoint.random import STORED_AS, pattern
 from inference.core.layout import TensorSpec
-from inference.core.resources import bundled
 from inference.core.settings import Settings
 from inference.families.magi.files import T5_FOLDER, remote_t5, remote_vae
 from inference.families.magi.vae import VaeShape, ViTVAE
 from inference.families.magi.vae_files import WEIGHTS
 from inference.quant.formats import format_for
+from inference.support.resources import bundled
 from scripts.rehearsal.hub import Served
 
 T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}

@@ -19,11 +19,11 @@ from inference.checkpoint.downloaded import at_hand, known_commit
 from inference.checkpoint.locate import fetched
 from inference.cli.main import main
 from inference.config.compose import compose
-from inference.core.remote import HubFiles, WebFile
-from inference.core.resources import bundled
 from inference.engine.files import Files
 from inference.engine.loop import Sampler
 from inference.families.magi.files import t5_folder
+from inference.support.remote import HubFiles, WebFile
+from inference.support.resources import bundled
 from scripts.rehearsal.hub import Hub, Served
 
 NANO = bundled("assets") / "nano"

@@ -13,7 +13,7 @@ from inference.config.replay import settings_like
 from inference.evaluation.metrics import psnr
 from inference.media.video import iter_video
 from inference.media.writer import write_video
-from inference.nano.scenes import MovingScene
+from inference.worlds.nano.scenes import MovingScene
 
 PROMPT = "a red circle moves right"
 QUICK = ["num_inference_steps=8", "num_frames=12", "device=cpu", "progress=false"]

@@ -24,9 +24,9 @@ from inference.evaluation.metrics import psnr, ssim
 from inference.evaluation.motion import motion
 from inference.evaluation.vmaf import vmaf
 from inference.media.writer import write_video
-from inference.nano.checker import following
-from inference.nano.recall import RECALL_OVERRIDES, RecallClip
 from inference.sweep import grid, load_results, runner, summarise
+from inference.worlds.nano.checker import following
+from inference.worlds.nano.recall import RECALL_OVERRIDES, RecallClip
 
 pytestmark = pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning")
 

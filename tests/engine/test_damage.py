@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import inference
 from inference import InputError, MagiflowWarning
-from inference.core.resources import bundled
+from inference.support.resources import bundled
 
 PROMPT = "a red circle moves right"
 QUICK = ("num_frames=32", "num_inference_steps=4", "progress=false", "device=cpu", "save_every_seconds=0")

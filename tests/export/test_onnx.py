@@ -9,12 +9,12 @@ import torch
 import inference
 from inference.cli.main import main
 from inference.config.compose import quoted
-from inference.core.resources import bundled
 from inference.core.run import Caption, Positions, Route, Run
 from inference.errors import InputError
 from inference.families.magi.upstream import magi_overrides
 from inference.kv.cache import KVCache
 from inference.kv.compressor import KVCompressor
+from inference.support.resources import bundled
 from tests.parallel.jobs import PROMPT, FewTokens
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")

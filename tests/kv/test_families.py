@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from inference.core.resources import bundled
 from inference.kv.gated_delta import Parameters, write_parameters
 from inference.planning.memory import estimate_memory
 from inference.planning.work import count_work
+from inference.support.resources import bundled
 
 CHUNKS = 5
 EVICTING = sorted({path.stem for path in (bundled("configs") / "kv").glob("[!_]*.yaml")} - {"native", "full"})

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from inference.config.compose import compose, quoted
-from inference.core.resources import bundled
 from inference.engine import observing as calibration
 from inference.engine.loading import open_dit
 from inference.errors import InputError, MagiflowWarning
 from inference.quant.formats import format_for
 from inference.quant.options import calibration_settings
+from inference.support.resources import bundled
 
 CPU = torch.device("cpu")
 QUICK = ("quant.prompts=[a red circle moves right]", "quant.steps=4")

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from inference.nano.recall import RECALL_OVERRIDES, RecallClip
 
 import inference
 from inference.evaluation.metrics import psnr, ssim
 from inference.kv.eviction import Candidates, Evicting
-from inference.nano.recall import RECALL_OVERRIDES, RecallClip
 from inference.reuse.policy import Clock, Flight, ReusePolicy, Window
 
 PROMPT = "a red circle moves right"

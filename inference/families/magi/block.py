@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from inference.core.dit import Batch
 from inference.core.fusable import Fusable
-from inference.core.products import Linear, equal_parts, results_of
 from inference.core.run import KV, Attention, Cache, Caption, Heads
 from inference.families.magi.rotary import rotate_normalised
 from inference.families.magi.shape import DitShape
+from inference.kernels.products import Linear, equal_parts, results_of
 
 INTERLEAVED_BLOCKS = 8
 SLAB_VALUES = 40_000_000

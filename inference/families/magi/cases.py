@@ -5,7 +5,7 @@ from types import MappingProxyType
 from safetensors.torch import load_file
 
 from inference.core.case import CheckCase
-from inference.core.resources import bundled
+from inference.support.resources import bundled
 
 CASES_FILE = "check/magi.safetensors"
 OVERRIDES = MappingProxyType(

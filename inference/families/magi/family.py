@@ -12,7 +12,6 @@ from inference.checkpoint.files import TensorFiles
 from inference.core.case import CheckCase
 from inference.core.cost import FP32, Cost
 from inference.core.family import Diffusion, Family, Inputs
-from inference.core.remote import Remote
 from inference.core.run import Caption, Denoiser, Positions, Route, Run
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
@@ -26,6 +25,7 @@ from inference.families.magi.guidance import GuidedSchedule, pass_weights
 from inference.families.magi.layout import MagiLayout
 from inference.families.magi.settings import MagiSettings
 from inference.families.magi.shape import NULL_CAPTION_ROWS
+from inference.support.remote import Remote
 
 
 def is_prompted(kind: str, guided: bool) -> bool:

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from inference.checkpoint.locate import fetched, is_remote, local
-from inference.core.remote import HubFiles, Remote, WebFile
 from inference.errors import InputError
 from inference.families.magi.settings import BASE_WEIGHTS, DISTILLED_WEIGHTS, FP8_WEIGHTS
+from inference.support.remote import HubFiles, Remote, WebFile
 
 T5_FOLDER = "t5-v1_1-xxl"
 SPECIAL_TOKENS_SHA256 = "b54bc664d5f4a722dfd8bb22201c025df61f22acddc07c0a2529d7b5cd6be5a7"

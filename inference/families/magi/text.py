@@ -7,10 +7,10 @@ from typing import Any
 
 from inference.checkpoint.files import TensorFiles, read_json, shard_names
 from inference.checkpoint.text import CachedEncoder
-from inference.core.remote import Remote
 from inference.core.settings import Settings
 from inference.errors import require
 from inference.families.magi.files import remote_t5, t5_folder
+from inference.support.remote import Remote
 
 T5_XXL_PARAMETERS = 4_762_310_656
 

@@ -12,13 +12,13 @@ from inference.checkpoint.locate import is_remote
 from inference.core.coders import CodecFootprint, as_bytes
 from inference.core.cost import FP32
 from inference.core.fusable import Fusable
-from inference.core.remote import Remote
 from inference.core.settings import DTYPES, Component, Settings
 from inference.errors import require, require_choice, require_whole
 from inference.families.magi.files import remote_vae, vae_folder
 from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, TIME_FACTOR
 from inference.families.magi.vae import VaeShape, ViTVAE
 from inference.families.magi.vae_files import load_vae, open_vae, vae_shape
+from inference.support.remote import Remote
 
 TILE_LATENTS = 32
 STRIDE_LATENTS = 24

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from inference.attention.dense import batched_attention
 from inference.core.fusable import Fusable
-from inference.core.products import Linear, linear
+from inference.kernels.products import Linear, linear
 
 EPS = 1e-5
 FINAL_PROJ_CHANNELS = 4

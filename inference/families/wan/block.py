@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from inference.core.dit import Batch
 from inference.core.fusable import Fusable
-from inference.core.products import Linear
 from inference.core.run import KV, Attention, Cache, Caption, Heads
 from inference.families.wan.rotary import rotate
 from inference.families.wan.shape import WanShape
+from inference.kernels.products import Linear
 
 
 def modulated(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:

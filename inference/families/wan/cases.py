@@ -5,7 +5,7 @@ from types import MappingProxyType
 from safetensors.torch import load_file
 
 from inference.core.case import CheckCase
-from inference.core.resources import bundled
+from inference.support.resources import bundled
 
 FOLDER = "check/wan"
 TOLERANCES = MappingProxyType({"float32": 1e-3, "bfloat16": 0.03, "fp8": 0.1, "int8": 0.06, "int4": 0.2})

@@ -12,7 +12,6 @@ from inference.core.case import CheckCase
 from inference.core.cost import Cost
 from inference.core.family import Family, Inputs
 from inference.core.layout import TensorSource
-from inference.core.remote import HubFiles
 from inference.core.run import Denoiser
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
@@ -24,6 +23,7 @@ from inference.families.wan.layout import WanLayout
 from inference.families.wan.schedule import WanSchedule
 from inference.families.wan.settings import WanSettings
 from inference.families.wan.weights import WanCheckpoint
+from inference.support.remote import HubFiles
 
 
 @dataclass(frozen=True)

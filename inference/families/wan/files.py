@@ -3,8 +3,8 @@
 from pathlib import Path, PurePosixPath
 
 from inference.checkpoint.locate import fetched, is_remote, local
-from inference.core.remote import HubFiles
 from inference.errors import InputError
+from inference.support.remote import HubFiles
 
 BESIDE_THE_WEIGHTS = "auto"
 LORA = "lora.pt"

@@ -6,10 +6,10 @@ from typing import Any
 
 from inference.checkpoint.files import TensorFiles, read_json
 from inference.checkpoint.text import CachedEncoder
-from inference.core.remote import HubFiles
 from inference.core.settings import Settings
 from inference.errors import require
 from inference.families.wan.files import remote_text, text_folder, tokenizer_folder
+from inference.support.remote import HubFiles
 
 
 class UMT5Encoder(CachedEncoder):

@@ -15,12 +15,12 @@ from inference.checkpoint.files import TensorFiles, read_json
 from inference.checkpoint.locate import is_remote
 from inference.core.coders import CodecFootprint, as_bytes
 from inference.core.layout import TensorSource, TensorSpec
-from inference.core.remote import HubFiles
 from inference.core.settings import DTYPES, Settings
 from inference.errors import require, require_choice, require_whole
 from inference.families.wan.files import remote_vae, vae_file
 from inference.families.wan.shape import SPACE_FACTOR
 from inference.families.wan.weights import PickledTensors, only_tensors
+from inference.support.remote import HubFiles
 
 RELEASED_WIDTH = 96
 DECODER_PARAMETERS, ENCODER_PARAMETERS = 73_295_603, 53_596_928

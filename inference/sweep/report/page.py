@@ -11,8 +11,8 @@ import jinja2
 import numpy as np
 import pandas as pd
 
-from inference.core.version import VERSION
 from inference.evaluation.metrics import PSNR_CAP
+from inference.support.version import VERSION
 from inference.sweep.earlier import chunk_frames
 from inference.sweep.folder import Folder
 from inference.sweep.metrics import COSTS

@@ -10,8 +10,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from inference.families.magi.vae import VaeShape, ViTVAE
-from inference.micro.scenes import PanScene, View
-from inference.nano.scenes import Frames
+from inference.worlds.micro.scenes import PanScene, View
+from inference.worlds.nano.scenes import Frames
 from scripts.training.autoencoder import without_attention
 from scripts.training.optimiser import Optimiser
 from scripts.training.release import SCALE_FACTOR

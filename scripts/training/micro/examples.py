@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from inference.micro.scenes import HIDING_CHUNKS, RADIUS, SIZE, HidingScene, PanScene, ReturnScene, Scene, View
-from inference.nano.scenes import CHUNK_FRAMES, DIRECTIONS
+from inference.worlds.micro.scenes import HIDING_CHUNKS, RADIUS, SIZE, HidingScene, PanScene, ReturnScene, Scene, View
+from inference.worlds.nano.scenes import CHUNK_FRAMES, DIRECTIONS
 from scripts.training.captions import CaptionRows
 from scripts.training.micro.autoencoder import Tokeniser
 

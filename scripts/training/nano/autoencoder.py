@@ -11,7 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from inference.families.magi.vae import VaeShape, ViTVAE
-from inference.nano.scenes import BACKGROUND, CHUNK_FRAMES, PERIOD_FRAMES, CurtainScene, Frames, MovingScene
+from inference.worlds.nano.scenes import BACKGROUND, CHUNK_FRAMES, PERIOD_FRAMES, CurtainScene, Frames, MovingScene
 from scripts.training.autoencoder import without_attention
 from scripts.training.optimiser import Optimiser
 from scripts.training.release import SCALE_FACTOR

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.nano.scenes import CHUNK_FRAMES, CURTAIN_CAPTION, PERIOD_FRAMES, CurtainScene, MovingScene
+from inference.worlds.nano.scenes import CHUNK_FRAMES, CURTAIN_CAPTION, PERIOD_FRAMES, CurtainScene, MovingScene
 from scripts.training.captions import CaptionRows
 
 CAPTION_ROWS = 10

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import inference
-from inference.core.resources import bundled
-from inference.nano.checker import check_caption, find_object, following
-from inference.nano.recall import RecallClip
-from inference.nano.scenes import BACKGROUND, CHUNK_FRAMES, MovingScene, moving_captions
+from inference.support.resources import bundled
+from inference.worlds.nano.checker import check_caption, find_object, following
+from inference.worlds.nano.recall import RecallClip
+from inference.worlds.nano.scenes import BACKGROUND, CHUNK_FRAMES, MovingScene, moving_captions
 
 
 def test_drawn_clips_match_their_own_caption_only():

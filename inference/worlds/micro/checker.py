@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.signal import fftconvolve
 
-from inference.micro.scenes import PAN_SPEED, SIZE, all_captions, stencil
-from inference.nano.checker import COLOUR_RADIUS, LEAST_OVERLAP
-from inference.nano.scenes import CHUNK_FRAMES, COLOURS, DIRECTIONS, SHAPES, Frames
+from inference.worlds.micro.scenes import PAN_SPEED, SIZE, all_captions, stencil
+from inference.worlds.nano.checker import COLOUR_RADIUS, LEAST_OVERLAP
+from inference.worlds.nano.scenes import CHUNK_FRAMES, COLOURS, DIRECTIONS, SHAPES, Frames
 
 LEAST_PIXELS = 480
 """Half of the smallest shape. A colour with fewer pixels in one place is no object."""

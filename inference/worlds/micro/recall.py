@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from inference.micro.checker import usual_object
-from inference.micro.scenes import HIDING_CHUNKS, SIZE, HidingScene
-from inference.nano.recall import STREAM
-from inference.nano.scenes import CHUNK_FRAMES, Frames
+from inference.worlds.micro.checker import usual_object
+from inference.worlds.micro.scenes import HIDING_CHUNKS, SIZE, HidingScene
+from inference.worlds.nano.recall import STREAM
+from inference.worlds.nano.scenes import CHUNK_FRAMES, Frames
 
 RECALL_OVERRIDES = (f"prefix_frames={HIDING_CHUNKS * CHUNK_FRAMES}",)
 """The pipeline must read the whole of a drawn prefix."""

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from inference.core.resources import bundled
 from inference.evaluation.metrics import psnr
-from inference.micro.checker import check_caption
-from inference.micro.recall import RECALL_OVERRIDES, RecallClip
-from inference.micro.scenes import PanScene
 from inference.quant.options import calibration_prompts
+from inference.support.resources import bundled
+from inference.worlds.micro.checker import check_caption
+from inference.worlds.micro.recall import RECALL_OVERRIDES, RecallClip
+from inference.worlds.micro.scenes import PanScene
 from scripts.check_micro import TruePan
 from scripts.recall_curve import measure, outputs, point
 

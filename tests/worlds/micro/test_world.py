@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from inference.config.compose import compose
-from inference.core.resources import bundled
-from inference.micro.checker import check_caption, find_object, following, pan_of
-from inference.micro.photographs import HELD_OUT, ZOOMS, Ground, detail
-from inference.micro.recall import RecallClip
-from inference.micro.scenes import HIDING_CHUNKS, PanScene, ReturnScene, View, all_captions
-from inference.nano.scenes import CHUNK_FRAMES
+from inference.support.resources import bundled
+from inference.worlds.micro.checker import check_caption, find_object, following, pan_of
+from inference.worlds.micro.photographs import HELD_OUT, ZOOMS, Ground, detail
+from inference.worlds.micro.recall import RecallClip
+from inference.worlds.micro.scenes import HIDING_CHUNKS, PanScene, ReturnScene, View, all_captions
+from inference.worlds.nano.scenes import CHUNK_FRAMES
 
 
 def test_drawn_clips_match_their_own_caption_only():

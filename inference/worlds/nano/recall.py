@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from inference.nano.checker import usual_object
-from inference.nano.scenes import CHUNK_FRAMES, CurtainScene, Frames
+from inference.worlds.nano.checker import usual_object
+from inference.worlds.nano.scenes import CHUNK_FRAMES, CurtainScene, Frames
 
 LONGEST_PREFIX_FRAMES = 11 * CHUNK_FRAMES
 RECALL_OVERRIDES = (f"prefix_frames={LONGEST_PREFIX_FRAMES}",)

@@ -6,7 +6,7 @@ import torch
 from einops import rearrange
 
 from inference.core.run import KV, Caption, Positions, Route, Run
-from inference.micro.scenes import PanScene, all_captions
+from inference.worlds.micro.scenes import PanScene, all_captions
 from scripts.training.captions import CaptionRows
 from scripts.training.micro import denoiser
 from scripts.training.micro.autoencoder import Tokeniser

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from inference.micro.photographs import Ground
-from inference.nano.scenes import CHUNK_FRAMES, COLOURS, DIRECTIONS, SHAPES, Frames
+from inference.worlds.micro.photographs import Ground
+from inference.worlds.nano.scenes import CHUNK_FRAMES, COLOURS, DIRECTIONS, SHAPES, Frames
 
 SIZE = 128
 RADIUS = 22

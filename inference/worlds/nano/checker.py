@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inference.nano.scenes import (
+from inference.worlds.nano.scenes import (
     BACKGROUND,
     CHUNK_FRAMES,
     COLOURS,

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from inference.core import products
-from inference.core.products import Linear, equal_parts, through_fp16, through_fp32
+from inference.kernels import products
+from inference.kernels.products import Linear, equal_parts, through_fp16, through_fp32
 
 
 def factors(tokens=37):

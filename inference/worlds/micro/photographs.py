@@ -7,7 +7,7 @@ from types import MappingProxyType
 import numpy as np
 from PIL import Image
 
-from inference.nano.scenes import Frames
+from inference.worlds.nano.scenes import Frames
 
 ZOOMS = MappingProxyType(
     {

@@ -1,0 +1,2 @@
+# Decode with the model's own VAE, which model.vae describes.
+{}

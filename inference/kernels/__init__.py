@@ -1,0 +1,1 @@
+"""Arithmetic that is tuned for each kind of hardware."""

@@ -1,0 +1,1 @@
+from inference.worlds.nano.recall import RECALL_OVERRIDES, RecallClip
