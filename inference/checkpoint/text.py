@@ -2,8 +2,10 @@
 
 import gc
 import hashlib
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -48,6 +50,8 @@ class CachedEncoder:
         self._model: Any = None
         self._folder: Path | None = None
         self._remembered: dict[tuple[int, ...], Tensor] = {}
+        self._encoding, self._counting = threading.Lock(), threading.Lock()
+        self._keepers = 0
         if not is_remote(path):
             self.check_files()
 
@@ -124,18 +128,38 @@ class CachedEncoder:
             return self._run(tokens)
         files = sorted((str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in self.folder.iterdir())
         name = hashlib.sha256(repr((files, self.dtype, tokens)).encode()).hexdigest()
-        path = Path(self.cache_dir).expanduser() / "prompts-v1" / f"{name}.safetensors"
+        path = Path(self.cache_dir).expanduser() / "prompts-v2" / f"{name}.safetensors"
         return cached(path, lambda: {"rows": self._run(tokens)})["rows"]
 
+    def _rows(self, tokens: tuple[int, ...]) -> Tensor:
+        """Return a prompt's rows, and forget the least recently used prompt if too many are remembered."""
+        rows = self._remembered.pop(tokens, None)
+        if rows is None:
+            rows = self._from_disk(tokens)
+        self._remembered[tokens] = rows
+        if len(self._remembered) > REMEMBERED_PROMPTS:
+            del self._remembered[next(iter(self._remembered))]
+        return rows
+
+    @contextmanager
+    def kept_loaded(self) -> Iterator[None]:
+        """Keep a model that gets loaded until the last such context closes, in any thread. Entering loads nothing."""
+        with self._counting:
+            self._keepers += 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self._keepers -= 1
+                frees = self._keepers == 0 and self._model is not None and not self.keep_loaded
+                if frees:
+                    self._model = None
+            if frees:
+                gc.collect()
+                torch.cuda.empty_cache()
+
     def encode(self, prompts: Sequence[str], max_tokens: int) -> list[Tensor]:
-        encoded = []
-        for tokens in [self._tokens(prompt, max_tokens) for prompt in prompts]:
-            if tokens not in self._remembered:
-                self._remembered[tokens] = self._from_disk(tokens)
-            encoded.append(self._remembered[tokens])
-        self._remembered = dict(list(self._remembered.items())[-REMEMBERED_PROMPTS:])
-        if self._model is not None and not self.keep_loaded:
-            self._model = None
-            gc.collect()
-            torch.cuda.empty_cache()
-        return encoded
+        """Return each prompt's rows. Threads take turns."""
+        with self.kept_loaded(), self._encoding:
+            tokenized = [self._tokens(prompt, max_tokens) for prompt in prompts]
+            return [self._rows(tokens) for tokens in tokenized]
