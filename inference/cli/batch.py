@@ -17,7 +17,7 @@ from inference.config.released import upgraded
 from inference.engine.identity import differences
 from inference.engine.record_file import read_record
 from inference.errors import InputError, require, require_whole
-from inference.media.prompts import Shot, read_shots, vbench_name
+from inference.media.prompts import Shot, is_vbench_list, read_shots, vbench_name
 from inference.media.video import iter_video
 from inference.media.writer import check_writable, record_path
 
@@ -54,18 +54,19 @@ def _name(shot: Shot, seed: int, folder: Path) -> str:
     inputs = [
         file.relative_to(folder) if file.is_relative_to(folder) else file for file in (shot.image, shot.video) if file
     ]
-    digest = hashlib.sha256(ascii([shot.prompt, *map(str, inputs)]).encode()).hexdigest()[:8]
+    later = [(cue.seconds, cue.text) for cue in shot.changes]
+    digest = hashlib.sha256(ascii([shot.prompt, *map(str, inputs), *later, *shot.turns]).encode()).hexdigest()[:8]
     words = "-".join(re.findall(r"[a-z0-9]+", shot.prompt.lower()))[:40].strip("-")
     return f"{words or 'video'}-{digest}-seed{'-random' if seed < 0 else seed}.mp4"
 
 
-def _videos(file: Path, seeds: Sequence[int], folder: Path) -> list[Video]:
+def _videos(file: Path, seeds: Sequence[int], seconds: float, folder: Path) -> list[Video]:
     videos: dict[str, Video] = {}
+    is_vbench = is_vbench_list(file)
     for shot in read_shots(file):
         for index, seed in enumerate(seeds):
-            is_vbench = file.suffix.lower() == ".json"
             name = vbench_name(shot.prompt, index) if is_vbench else _name(shot, seed, file.absolute().parent)
-            video = Video(shot, seed, folder / name)
+            video = Video(shot.lasting(seconds), seed, folder / name)
             require(videos.setdefault(name, video) == video, f"Two entries would be written to {name!r}. Reword one.")
     return list(videos.values())
 
@@ -119,7 +120,8 @@ def run_batch(file: Path, folder: Path, overrides: Sequence[str]) -> None:
     seeding = [override for override in overrides if key_of(override) == "seed"]
     overrides = [override for override in overrides if override not in seeding]
     settings = compose(overrides)
-    videos = _videos(file, _seeds(seeding[-1]) if seeding else [settings.seed], folder)
+    seeds = _seeds(seeding[-1]) if seeding else [settings.seed]
+    videos = _videos(file, seeds, settings.num_frames / settings.fps, folder)
     require(folder.is_dir() or not folder.exists(), f"'{folder}' is a file. With --batch, -o names a folder.")
     require(folder.suffix not in (".mp4", ".gif"), f"With --batch, -o names a folder, not '{folder}'.")
     from inference.engine.pipeline import Pipeline

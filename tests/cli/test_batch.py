@@ -87,3 +87,12 @@ def test_a_vbench_list_gives_the_names_that_its_scorer_reads(tmp_path):
     (tmp_path / "list.json").write_text(json.dumps([{"prompt_en": PROMPTS[0], "dimension": ["color"]}]))
     assert batch("seed=7,9", file="list.json") == 0
     assert sorted(file.name for file in tmp_path.glob("videos/*.mp4")) == [f"{PROMPTS[0]}-{n}.mp4" for n in (0, 1)]
+
+
+def test_timed_prompts_and_equal_turns_give_the_video_of_a_single_run(tmp_path):
+    lines = [{"prompt": [[0, PROMPTS[0]], [0.5, PROMPTS[1]]]}, {"prompts": PROMPTS[:2]}]
+    (tmp_path / "timed.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "cues.txt").write_text(f"0 {PROMPTS[0]}\n0.5 {PROMPTS[1]}")
+    assert batch("seconds=1", file="timed.jsonl") == 0
+    assert main(["generate", "--prompts", "cues.txt", *QUICK, "seconds=1"]) == 0
+    assert [file.read_bytes() for file in tmp_path.glob("videos/*.mp4")] == 2 * [(tmp_path / "out.mp4").read_bytes()]

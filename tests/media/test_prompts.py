@@ -8,6 +8,7 @@ from inference.media.prompts import (
     Cue,
     Shot,
     check_prompt,
+    is_vbench_list,
     read_cues,
     read_prompts,
     read_shots,
@@ -93,7 +94,53 @@ def test_jsonl_gives_each_prompt_a_file_beside_it(tmp_path, encoding, newline):
 
 def test_in_a_plain_file_json_is_prompt_text(tmp_path):
     (tmp_path / "a.txt").write_text(line := '{"prompt": "a fox", "image": "fox.png"}')
-    assert read_shots(tmp_path / "a.txt") == [Shot(line)]
+    with pytest.warns(MagiflowWarning, match="quotes become prompt text"):
+        assert read_shots(tmp_path / "a.txt") == [Shot(line)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "0 a fox\n2.5 a cat", "its times become prompt text"),
+        ("a.txt", "0:00 a fox\n1:30 a cat", "its times become prompt text"),
+        ("a.CSV", "id,prompt\n1,a fox", "The first prompt is 'id,prompt'"),
+        ("a.tsv", "a fox\t1", "columns"),
+        ("a.txt", "Prompt\na fox", "headers"),
+        ("a.yaml", "- a fox", "The first prompt is '- a fox'"),
+    ],
+)
+def test_a_list_of_prompts_that_seems_to_be_another_format_gives_a_warning(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.warns(MagiflowWarning, match=message):
+        assert read_prompts(tmp_path / name) == text.split("\n")
+
+
+@pytest.mark.filterwarnings("error")
+def test_prompts_that_start_with_numbers_give_no_warning(tmp_path):
+    (tmp_path / "a.txt").write_text("2 cats play\n3 dogs run")
+    assert read_prompts(tmp_path / "a.txt") == ["2 cats play", "3 dogs run"]
+
+
+def test_a_jsonl_line_gives_timed_prompts_or_equal_turns(tmp_path):
+    lines = [{"prompt": [[0, "a"], [2.5, " b "]]}, {"prompts": ["a", "b", "c"]}, {"prompts": ["a"]}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    timed, in_turns, single = read_shots(tmp_path / "a.jsonl")
+    assert timed.lasting(30).arguments == {"prompt": (Cue(0, "a"), Cue(2.5, "b"))}
+    assert in_turns.lasting(30).arguments == {"prompt": (Cue(0, "a"), Cue(10, "b"), Cue(20, "c"))}
+    assert single == Shot("a")
+    with pytest.raises(ValueError, match="no times yet"):
+        _ = in_turns.arguments
+    with pytest.raises(InputError, match="changes prompts within a video"):
+        read_prompts(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(("name", "images"), [("target_crop_info_26-15.json", "26-15"), ("mine.json", ".")])
+def test_causal_forcings_image_list_is_read_as_it_is(tmp_path, name, images):
+    (tmp_path / images).mkdir(exist_ok=True)
+    (tmp_path / images / "fox.jpg").touch()
+    (tmp_path / name).write_text(json.dumps([{"file_name": "fox.jpg", "caption": "a fox", "target_crop": {}}]))
+    assert read_shots(tmp_path / name) == [Shot("a fox", tmp_path / images / "fox.jpg")]
+    assert not is_vbench_list(tmp_path / name)
 
 
 def test_keys_that_are_not_read_are_named(tmp_path):
@@ -129,6 +176,22 @@ def test_a_prompt_that_cannot_name_a_file_is_refused(prompt, message):
         ("a.jsonl", '{"prompt": " "}', "line 1: The prompt is blank"),
         ("a.jsonl", '{"prompt": "a", "video": "b.mp4"}', "line 1: the video 'b.mp4' is not a file"),
         ("a.jsonl", '{"prompt": "a", "video": "a.jsonl", "image": "a.jsonl"}', "both an image and a video"),
+        ("a.jsonl", '{"prompt": "a", "image": ["b.png"]}', "the image is not a path"),
+        ("a.jsonl", '{"prompt": "a", "image": "\\ud83d\\u0000"}', "is not a file"),
+        ("a.jsonl", '{"prompt": "a \\ud83d"}', "line 1: .* at character 3, which is half an emoji"),
+        ("a.jsonl", '{"prompts": ["a", "\\udcff"]}', "a byte that is not UTF-8"),
+        pytest.param("a.jsonl", "[" * 100_000, "nested too deeply", id="deep-line"),
+        pytest.param("a.json", '[{"a":' * 100_000, "nested too deeply", id="deep-list"),
+        pytest.param("a.jsonl", '{"prompt": [[0, "a"], [' + "9" * 5000 + ', "b"]]}', "inf is not a time", id="long"),
+        ("a.jsonl", '{"prompt": [[0, "a"], [NaN, "b"]]}', "nan is not a time"),
+        ("a.jsonl", '{"prompt": [[1, "a"]]}', "the first prompt starts at 1 s"),
+        ("a.jsonl", '{"prompt": [[0, "a"], [0, "b"]]}', "0 s is not after 0 s"),
+        ("a.jsonl", '{"prompt": [[0, "a"], [true, "b"]]}', "pairs"),
+        ("a.jsonl", '{"prompt": ["a", "b"]}', "for equal turns"),
+        ("a.jsonl", '{"prompt": []}', "pairs"),
+        ("a.jsonl", '{"prompts": "a"}', "not a list of texts"),
+        ("a.jsonl", '{"prompts": ["a"], "prompt": "a"}', "Keep one"),
+        ("a.json", '[{"caption": "a", "file_name": "b.png"}]', "entry 1: the file_name 'b.png' is not a file"),
         ("a.json", '{"prompt": "a"}', "not a VBench list"),
         ("a.json", '[{"prompt_en": "a"}, {"prompt": "b"}]', 'entry 2 has no "prompt_en" text'),
         ("a.json", '[\n{"prompt_en": "a"', "line 2, column 18"),
