@@ -1,8 +1,8 @@
 """Wan 2.1's causal VAE, through diffusers' `AutoencoderKLWan`, with decoding that streams."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,12 @@ class DecodingStream:
         self.vae = vae
         self._recent: dict[Any, list[Any]] = defaultdict(lambda: [None] * STAGE_CONVOLUTIONS)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DecodingStream":
+        """Return a stream that goes on from here. Kept tensors are replaced but never changed, so both share them."""
+        twin = DecodingStream(self.vae)
+        twin._recent.update({stage: list(inputs) for stage, inputs in self._recent.items()})
+        return twin
+
     def _convolve(self, convolution: Any, x: Tensor) -> Tensor:
         recent = self._recent[convolution]
         before, last = recent[0], x[:, :, -REMEMBERED_FRAMES:]
@@ -118,6 +124,8 @@ class WanVAE:
         require_choice("model.vae.dtype", dtype, DTYPES)
         require_whole("model.vae.tile_batch", tile_batch, 1, 4)
         self.path, self.dtype, self.tile_batch = path, getattr(torch, dtype), tile_batch
+        self._network: Any = None
+        self._loading, self._encoding = threading.Lock(), threading.Lock()
         if not is_remote(path):
             self.check_files()
 
@@ -150,20 +158,29 @@ class WanVAE:
     def folder(self) -> Path:
         return vae_file(self.path)
 
-    @cached_property
-    def network(self) -> Any:
+    def _load(self) -> Any:
         with torch.inference_mode(False):
             vae, files = _open(vae_file(self.path))
             vae.load_state_dict({name: files.read(name, self.dtype) for name in files.stored}, assign=True)
         return vae.requires_grad_(False).eval()
 
+    @property
+    def network(self) -> Any:
+        """The `AutoencoderKLWan`, which the first thread to ask for it loads."""
+        with self._loading:
+            if self._network is None:
+                self._network = self._load()
+            return self._network
+
     @torch.no_grad()
     def encode_values(self, video: Tensor) -> Tensor:
         """From [frames, height, width, 3] in [-1, 1]. Frames past 1 + a multiple of 4 are left out."""
         network = self.network
-        parts = torch.nn.ModuleList([network.encoder, network.quant_conv]).to(video.device)
-        encoded = network.encode(rearrange(video, "f h w rgb -> 1 rgb f h w").to(self.dtype)).latent_dist.mode()
-        parts.cpu()  # they are needed once a video, so they leave the GPU to the DiT
+        pixels = rearrange(video, "f h w rgb -> 1 rgb f h w").to(self.dtype)
+        with self._encoding:  # diffusers keeps the encoder's recent frames on the network itself
+            parts = torch.nn.ModuleList([network.encoder, network.quant_conv]).to(video.device)
+            encoded = network.encode(pixels).latent_dist.mode()
+            parts.cpu()  # they are needed once a video, so they leave the GPU to the DiT
         mean, deviation = _statistics(network, video.device)
         return (encoded[0].float() - mean) / deviation
 

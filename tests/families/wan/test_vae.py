@@ -1,0 +1,37 @@
+"""Copying a VAE's decoding stream, and sharing the VAE between threads."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from inference.families.wan.vae import WanVAE
+
+
+@pytest.fixture
+def vae(small_wan):
+    return WanVAE(str(small_wan.root / "vae"))
+
+
+def random_latents(frames, seed):
+    return torch.randn(16, frames, 2, 2, generator=torch.Generator().manual_seed(seed))
+
+
+def test_a_copied_stream_goes_its_own_way_with_the_same_weights(vae):
+    start, stream = random_latents(2, seed=0), vae.stream()
+    stream(start)
+    twin = copy.deepcopy(stream)
+    assert twin.vae is vae
+    for seed, decode in enumerate([stream, twin], 1):
+        ending = random_latents(2, seed)
+        assert torch.equal(decode(ending), vae.decode(torch.cat([start, ending], dim=1))[5:])
+
+
+def test_threads_share_one_network_and_encode_as_if_alone(vae):
+    clips = torch.randint(256, (3, 9, 16, 16, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    with ThreadPoolExecutor(3) as pool:
+        networks = list(pool.map(lambda _: vae.network, clips))
+        together = list(pool.map(vae.encode, clips))
+    assert all(network is vae.network for network in networks)
+    torch.testing.assert_close(together, [vae.encode(clip) for clip in clips])
