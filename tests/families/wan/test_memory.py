@@ -49,7 +49,7 @@ def test_decoding(dtype, frames):
     settings = compose(["model=longlive", f"model.vae.dtype={dtype}", f"model.vae.tile_batch={frames}"])
     vae, planned = instantiate(settings.model.vae), WanVAE.footprint(settings)
     with torch.device("meta"):
-        vae.network = torch.nn.Module.to(AutoencoderKLWan().requires_grad_(False), vae.dtype)
+        vae._network = torch.nn.Module.to(AutoencoderKLWan().requires_grad_(False), vae.dtype)
     stream, frame = vae.stream(), torch.empty(16, 1, 60, 104, device="meta")
     with Peak() as tracked:
         for _ in range(3):

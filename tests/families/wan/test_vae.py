@@ -24,8 +24,9 @@ def test_a_copied_stream_goes_its_own_way_with_the_same_weights(vae):
     twin = copy.deepcopy(stream)
     assert twin.vae is vae
     for seed, decode in enumerate([stream, twin], 1):
-        ending = random_latents(2, seed)
-        assert torch.equal(decode(ending), vae.decode(torch.cat([start, ending], dim=1))[5:])
+        ending, alone = random_latents(2, seed), vae.stream()
+        alone(start)
+        assert torch.equal(decode(ending), alone(ending))
 
 
 def test_threads_share_one_network_and_encode_as_if_alone(vae):
