@@ -24,6 +24,8 @@ seed: 0 # -1 draws one for each video
 fps: 24
 guidance_scale: null # for models with three-pass guidance, as is the next
 negative_prompt: null
+lora: null # for Wan: a file or a list of files, added on top of the model's own model.lora
+lora_strength: 1.0 # for all of them, or a list with one for each
 alone_run: true # the distilled models' extra run of a nearly clean chunk
 fit: crop # or stretch: how an image or video of another aspect ratio is fitted
 prefix_frames: 32 # how much of a video's end is continued

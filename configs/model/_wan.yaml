@@ -8,10 +8,10 @@ prefix_frames: 33
 model:
   family: inference.families.wan.settings.WanSettings
   dtype: bfloat16
-  config: null # Wan's config.json; null is Wan2.1-T2V-1.3B's
+  config: null # Wan's config.json; null is a diffusers folder's own, or else Wan2.1-T2V-1.3B's
   layers: null # in place of the config's, for timing on random weights
   weights_key: generator_ema
-  lora: null # a file; auto is the lora.pt beside the weights
+  lora: null # the model's own, and auto is the lora.pt beside the weights; add yours with the top-level lora
   lora_alpha: null # null is the LoRA's rank
   trained_frames: 21 # latent frames, as are the sampler's
   root: hf://Wan-AI/Wan2.1-T2V-1.3B-Diffusers # or your copy: it has umT5 and the VAE

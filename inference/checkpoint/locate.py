@@ -15,16 +15,23 @@ def is_remote(location: str) -> bool:
     return location.startswith((HUB, "https://"))
 
 
+def local_path(location: str) -> Path:
+    """Return the path that a local or built-in location stands for, whether or not it exists."""
+    if location.startswith(BUILTIN):
+        return bundled("assets") / location.removeprefix(BUILTIN)
+    return Path(location).expanduser()
+
+
 def local(location: str, key: str) -> Path:
-    builtin = location.startswith(BUILTIN)
-    path = bundled("assets") / location.removeprefix(BUILTIN) if builtin else Path(location).expanduser()
+    """Return the existing path of a local location. `key` is the setting that names it."""
+    path = local_path(location)
     if not path.exists():
         raise InputError(f"{path} does not exist. Correct {key}.")
     return path
 
 
 def fetched(remote: Remote) -> Path:
-    """The folder, or the file, downloaded if need be."""
+    """Return the folder or the file, which is downloaded if need be."""
     if (path := at_hand(remote)) is None:
         from inference.checkpoint.fetch import fetch
 

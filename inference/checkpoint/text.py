@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,23 +14,30 @@ import torch
 from torch import Tensor
 
 from inference.checkpoint.cache import cached
+from inference.checkpoint.containers import read_header
+from inference.checkpoint.entries import EntrySource, file_version
 from inference.checkpoint.files import read_json
 from inference.checkpoint.locate import is_remote
+from inference.checkpoint.t5 import LoadedT5, check_encoder, encoder_entries
 from inference.core.settings import DTYPES, Settings
 from inference.errors import MagiflowWarning, require, require_choice
 
 REMEMBERED_PROMPTS = 256
+CACHE_FOLDER = "prompts-v2"
+"""Rows in prompts-v1 are not read, because transformers 5.0 to 5.2 made them with a random embedding."""
+SAVED_NAMES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
 
 
 class CachedEncoder:
     """A `TextEncoder` around one of transformers' encoders. Local files are checked at once.
 
-    Prompts' rows are kept in memory and under `cache_dir`. The weights are freed after each call, unless
-    `keep_loaded`. A family gives the two class variables, `locate`, `check_files` and `tokenizer`.
+    Prompts' rows are kept in memory and under `cache_dir`. The model is freed after each call, unless `keep_loaded`
+    is set or a `kept_loaded` context is open. A family gives the two class variables, `locate`, `check_files` and
+    `tokenizer`.
     """
 
     model_class: ClassVar[str]
-    """Its name in transformers."""
+    """The model's class name in transformers."""
     released_parameters: ClassVar[int]
 
     def __init__(
@@ -47,7 +55,7 @@ class CachedEncoder:
         )
         self.path, self.device, self.dtype = path, device, dtype
         self.keep_loaded, self.cache_dir = keep_loaded, cache_dir
-        self._model: Any = None
+        self._model: LoadedT5 | None = None
         self._folder: Path | None = None
         self._remembered: dict[tuple[int, ...], Tensor] = {}
         self._encoding, self._counting = threading.Lock(), threading.Lock()
@@ -57,11 +65,12 @@ class CachedEncoder:
 
     @staticmethod
     def locate(path: str) -> Path:
-        """The folder with the encoder's config.json and weights, downloaded if need be."""
+        """Return the encoder's folder or single file, which is downloaded if need be."""
         raise NotImplementedError
 
     def check_files(self) -> None:
-        raise NotImplementedError
+        """Refuse files that are damaged, or that lack a tensor. A family adds the check of its tokenizer."""
+        _ = self.opened
 
     @property
     def tokenizer(self) -> Any:
@@ -73,22 +82,36 @@ class CachedEncoder:
         return self._folder
 
     @classmethod
+    def read_files(cls, folder: Path) -> tuple[dict[str, Any], EntrySource]:
+        """Return the config and the tensors at a place that `locate` gave, under transformers' names."""
+        config = read_json(folder / "config.json")
+        files = [folder / name for name in SAVED_NAMES if (folder / name).exists()]
+        require(files, f"{folder / 'model.safetensors'} is missing. Check the folder, or download it again.")
+        header = read_header(files[0])
+        return config, EntrySource(folder, header.paths, encoder_entries(header.entries))
+
+    @cached_property
+    def opened(self) -> tuple[dict[str, Any], EntrySource]:
+        """The config and the tensors, whose names and shapes have been checked. The headers are read only once."""
+        config, tensors = self.read_files(self.folder)
+        check_encoder(config, tensors)
+        return config, tensors
+
+    @classmethod
     def stays_mapped(cls, settings: Settings) -> bool:
-        """The releases' files are fp32, and a local config.json tells if its own are not."""
-        path = settings.model.text_encoder["path"]
-        config = {} if is_remote(path) else read_json(cls.locate(path) / "config.json")
-        stored = config.get("dtype") or config.get("torch_dtype") or "float32"
-        return bool(settings.model.text_encoder.get("dtype", "float32") == stored)
+        """Return True, since the weights are never copied whole into host memory, whatever their dtype."""
+        return True
 
     @classmethod
     def footprint(cls, settings: Settings) -> int:
-        """The released encoder is assumed for one that is not local."""
+        """Return the bytes of the weights. An encoder without a local config.json counts as the released one."""
         path, dtype = settings.model.text_encoder["path"], settings.model.text_encoder.get("dtype", "float32")
         require_choice("model.text_encoder.dtype", dtype, DTYPES)
         parameters = cls.released_parameters
-        if not is_remote(path):
+        if not is_remote(path) and cls.locate(path).is_dir():
             config = read_json(cls.locate(path) / "config.json")
-            mlp = config["d_ff"] * (3 if config.get("feed_forward_proj", "").startswith("gated") else 2)
+            is_gated = config.get("feed_forward_proj", "").startswith("gated")
+            mlp = config["d_ff"] * (3 if is_gated else 2)
             layer = 4 * config["num_heads"] * config["d_kv"] + mlp + 2
             parameters = config["d_model"] * (config["vocab_size"] + config["num_layers"] * layer)
         return int(parameters * getattr(torch, dtype).itemsize)
@@ -104,31 +127,20 @@ class CachedEncoder:
             warnings.warn(message, MagiflowWarning, stacklevel=2)
         return (*words[: limit - 1], end)
 
-    def _load(self) -> Any:
-        import transformers
-        from transformers.utils import logging
-
-        self.check_files()
-        shows_progress = logging.is_progress_bar_enabled()
-        logging.disable_progress_bar()
-        model = getattr(transformers, self.model_class)
-        loaded = model.from_pretrained(self.folder, dtype=self.dtype, device_map=self.device)
-        if shows_progress:
-            logging.enable_progress_bar()
-        return loaded
-
-    @torch.no_grad()
     def _run(self, tokens: tuple[int, ...]) -> Tensor:
         if self._model is None:
-            self._model = self._load()
-        return self._model(torch.tensor([tokens], device=self.device)).last_hidden_state[0].float().cpu()
+            self.check_files()
+            config, tensors = self.opened
+            self._model = LoadedT5(self.model_class, config, tensors, self.device, getattr(torch, self.dtype))
+        return self._model(tokens)
 
     def _from_disk(self, tokens: tuple[int, ...]) -> Tensor:
         if self.cache_dir is None:
             return self._run(tokens)
-        files = sorted((str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in self.folder.iterdir())
-        name = hashlib.sha256(repr((files, self.dtype, tokens)).encode()).hexdigest()
-        path = Path(self.cache_dir).expanduser() / "prompts-v2" / f"{name}.safetensors"
+        files = [self.folder] if self.folder.is_file() else self.folder.iterdir()
+        versions = sorted((str(file.resolve()), file_version(file)) for file in files)
+        name = hashlib.sha256(repr((versions, self.dtype, tokens)).encode()).hexdigest()
+        path = Path(self.cache_dir).expanduser() / CACHE_FOLDER / f"{name}.safetensors"
         return cached(path, lambda: {"rows": self._run(tokens)})["rows"]
 
     def _rows(self, tokens: tuple[int, ...]) -> Tensor:

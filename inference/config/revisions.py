@@ -18,16 +18,18 @@ def _hub_locations(value: Any) -> Iterator[str]:
 
 
 def pinned(value: Any, revisions: Mapping[str, str]) -> Any:
-    """A location, or nested dicts of settings, with each repository that `revisions` names at its revision."""
+    """Return a location, or nested settings, with each repository that `revisions` names at its revision."""
     if isinstance(value, dict):
         return {key: pinned(inner, revisions) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [pinned(inner, revisions) for inner in value]
     if isinstance(value, str) and value.startswith(HUB) and repository_of(value) in revisions:
         return at_revision(value, revisions[repository_of(value)])
     return value
 
 
 def with_revision(model: ModelSettings) -> ModelSettings:
-    """The revision is that of the repository of `weights`, or of the first other file if those are local."""
+    """Pin the repository of `weights` to `model.revision`. If they are local, pin that of the first other file."""
     if model.revision is None:
         return model
     values = {"weights": model.weights} | {field.name: getattr(model, field.name) for field in fields(model)}

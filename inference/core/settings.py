@@ -20,6 +20,13 @@ MAX_PIXELS = 4096 * 4096
 MAX_FRAMES = 10_000_000
 MAX_STEPS = 10_000
 RANDOM_SEED = -1
+MAX_LORA_STRENGTH = 1000
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 @dataclass(kw_only=True)
@@ -27,7 +34,9 @@ class ModelSettings:
     """The `model` keys. A family subclasses this with its own, and `model.family` names that subclass."""
 
     implementation: ClassVar[str]
-    """The import path of its `Family`."""
+    """The import path of the family's `Family` class."""
+    takes_loras: ClassVar[bool] = False
+    """Whether the family's `open_weights` merges `Settings.loras`."""
 
     family: str
     name: str
@@ -54,6 +63,10 @@ class ModelSettings:
         return resolve_name(self.implementation)(settings)
 
     def check(self, settings: "Settings") -> None:
+        require(
+            self.dtype not in ("float16", "fp16", "half"),
+            f"model.dtype={self.dtype} is not needed. Use bfloat16: a card that lacks it multiplies in fp16 by itself.",
+        )
         require_choice("model.dtype", self.dtype, DTYPES)
         require_whole("num_inference_steps", settings.num_inference_steps, 1, MAX_STEPS)
 
@@ -139,6 +152,19 @@ class Settings:
     negative_prompt: str | None = None
     vae: Component = field(default_factory=dict)
     """The VAE that stands in for the model's own. It is empty under `vae=model`."""
+    lora: Any = None
+    """The file of a LoRA that is added on top of the model's own, or a list of such files."""
+    lora_strength: Any = 1.0
+    """The strength of all those LoRAs, or a list with a strength for each."""
+
+    @property
+    def loras(self) -> tuple[tuple[str, float], ...]:
+        """The file and the strength of each LoRA that `lora` names."""
+        files = _as_list(self.lora)
+        strengths = self.lora_strength
+        if not isinstance(strengths, list):
+            strengths = [strengths] * len(files)
+        return tuple((file, float(strength)) for file, strength in zip(files, strengths, strict=False))
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -151,7 +177,7 @@ class Settings:
     @property
     def weights_identity(self) -> object:
         """Two calls can share a loaded DiT if this value is equal for both."""
-        return self.model.weights_identity
+        return self.model.weights_identity, self.loras
 
     def coder(self, stage: str) -> Component:
         """Return the config of the "text_encoder" or the "vae" that is in use."""
@@ -174,8 +200,29 @@ class Settings:
         frames = geometry.latent_frames(geometry.pixel_frames(latent_frame) + self.num_frames)
         return math.ceil(frames / geometry.chunk_frames)
 
+    def _check_loras(self) -> None:
+        files, strength = _as_list(self.lora), self.lora_strength
+        require(
+            all(isinstance(file, str) and file for file in files),
+            f"lora={self.lora!r} must be a file, or a list such as [a.safetensors,b.safetensors].",
+        )
+        for value in strength if isinstance(strength, list) else [strength]:
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            require(
+                is_number and abs(value) <= MAX_LORA_STRENGTH,
+                f"lora_strength={strength!r} must be a number such as 0.8, or a list with one for each LoRA.",
+            )
+        if not files:
+            return
+        require(self.model.takes_loras, f"{self.model.name} takes no LoRAs. Leave out lora=, or choose a Wan model.")
+        require(
+            not isinstance(strength, list) or len(strength) == len(files),
+            f"lora_strength={strength} does not match the {len(files)} in lora=. Give one number, or one for each.",
+        )
+
     def check(self) -> None:
         self.model.check(self)
+        self._check_loras()
         for group in ("reuse", "kv", "quant", "attention", "denoiser", "parallel"):
             key = "scheme" if group == "quant" else "_target_"
             named = isinstance(getattr(self, group).get(key), str)

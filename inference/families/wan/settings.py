@@ -9,7 +9,7 @@ from typing import Any
 from inference.core.geometry import Geometry
 from inference.core.settings import MAX_FRAMES, ModelSettings, Settings
 from inference.errors import require, require_whole
-from inference.families.wan.files import config_file
+from inference.families.wan.files import config_beside, config_file
 from inference.families.wan.shape import PATCH, SPACE_FACTOR, WanShape, read_shape
 
 NOISIEST = 1000
@@ -61,6 +61,7 @@ class WanSettings(ModelSettings):
     """Self-Forcing, Causal Forcing or LongLive. docs/wan.md describes each key."""
 
     implementation = "inference.families.wan.family.Wan"
+    takes_loras = True
 
     root: str
     config: str | None
@@ -81,8 +82,16 @@ class WanSettings(ModelSettings):
 
     @cached_property
     def shape(self) -> WanShape:
-        shape = WanShape() if self.config is None else read_shape(config_file(self.config))
-        return shape if self.layers is None else replace(shape, num_layers=self.layers)
+        """The sizes in `config`. Without one they are those of a diffusers folder's own config, or the 1.3B's."""
+        if self.config is not None:
+            shape = read_shape(config_file(self.config))
+        elif beside := config_beside(self.weights, self.weights_file):
+            shape = read_shape(beside)
+        else:
+            shape = WanShape()
+        if self.layers is None:
+            return shape
+        return replace(shape, num_layers=self.layers)
 
     def geometry(self, height: int, width: int) -> Geometry:
         shape, side = self.shape, SPACE_FACTOR * PATCH

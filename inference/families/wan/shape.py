@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from inference.errors import InputError, require, require_whole
 
@@ -12,7 +13,7 @@ SPACE_FACTOR = 8
 
 @dataclass(frozen=True)
 class WanShape:
-    """By default Wan 2.1 T2V 1.3B's, which all the releases have."""
+    """The transformer's sizes. The defaults are those of Wan 2.1 T2V 1.3B, which all the releases have."""
 
     dim: int = 1536
     ffn_dim: int = 8960
@@ -30,11 +31,24 @@ class WanShape:
         return self.dim // self.num_heads
 
 
+def _from_diffusers(path: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config of a `WanTransformer3DModel` with Wan's own keys added."""
+    heads, head_size = config["num_attention_heads"], config["attention_head_dim"]
+    require_whole(f"{path}'s num_attention_heads", heads, 1, 1 << 20)
+    require_whole(f"{path}'s attention_head_dim", head_size, 1, 1 << 20)
+    channels = config.get("in_channels", WanShape.in_dim)
+    outputs = config.get("out_channels") or channels
+    return config | {"dim": heads * head_size, "num_heads": heads, "in_dim": channels, "out_dim": outputs}
+
+
 def read_shape(path: Path) -> WanShape:
+    """Return the sizes in Wan's own config.json, or in the one that diffusers writes."""
     try:
         config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as JSON: {error}. Correct model.config.") from error
+    if isinstance(config, dict) and {"num_attention_heads", "attention_head_dim"} <= config.keys():
+        config = _from_diffusers(path, config)
     require(
         isinstance(config, dict) and {"dim", "ffn_dim", "num_heads", "num_layers"} <= config.keys(),
         f"{path} lacks dim, ffn_dim, num_heads or num_layers. Set model.config to Wan's own config.json, or to null.",

@@ -1,5 +1,4 @@
 import json
-import pickle
 import shutil
 
 import pytest
@@ -43,7 +42,7 @@ def test_a_pickled_shard_cannot_run_code(parity, tmp_path):
     torch.save({"shared.weight": MakesAFile()}, folder / "pytorch_model-1.bin")
     index = {"metadata": {}, "weight_map": {"shared.weight": "pytorch_model-1.bin"}}
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
-    with pytest.raises(pickle.UnpicklingError):
+    with pytest.raises(InputError, match="holds more than tensors"):
         T5Encoder(str(folder)).encode(["a fox"], 800)
     assert not (tmp_path / "ran").exists()
 

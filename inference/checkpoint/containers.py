@@ -1,0 +1,172 @@
+"""Read the header of a safetensors, PyTorch or GGUF file, or of the shards that an index lists.
+
+The first bytes decide which it is. Nothing in a file is run, and no tensor is read.
+"""
+
+import json
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from inference.checkpoint.entries import DTYPES, GGUF_PREFIX, Entries, Entry, file_version
+from inference.checkpoint.files import shard_names
+from inference.errors import InputError, require
+
+FORMATS = "Give a safetensors, GGUF or PyTorch file."
+DEEPEST_NESTING = 4
+"""How many dictionaries deep a PyTorch file is searched for tensors."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a checkpoint holds. Tensors in nested dictionaries are named by their keys, joined with dots."""
+
+    file: Path
+    paths: list[Path]
+    """The files that hold the tensors."""
+    entries: Entries
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def _damaged(file: Path) -> InputError:
+    return InputError(f"{file} is truncated or damaged. Download it again.")
+
+
+def _safetensors(file: Path) -> Header:
+    try:
+        with safe_open(file, framework="np"):  # the library checks the offsets, but does not tell them
+            pass
+    except SafetensorError as error:
+        raise _damaged(file) from error
+    with file.open("rb") as contents:
+        header = json.loads(contents.read(int.from_bytes(contents.read(8), "little")))
+        data_start = contents.tell()
+    metadata, version = header.pop("__metadata__", None) or {}, file_version(file)
+    entries = {}
+    for name, tensor in header.items():
+        first, end = tensor["data_offsets"]
+        entries[name] = Entry(file, version, data_start + first, end - first, tuple(tensor["shape"]), tensor["dtype"])
+    return Header(file, [file], entries, metadata)
+
+
+def _gguf(file: Path) -> Header:
+    from gguf import GGUFReader
+
+    try:
+        reader = GGUFReader(file)
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        if "GGMLQuantizationType" in str(error) or "version" in str(error):
+            raise InputError(f"{file} is a kind of GGUF that is not known ({error}). Upgrade gguf.") from error
+        raise _damaged(file) from error
+    entries, version = {}, file_version(file)
+    for tensor in reader.tensors:
+        shape = tuple(reversed(tensor.shape.tolist()))
+        # ComfyUI's converter reshapes a tensor whose rows are not whole blocks.
+        if original := reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}"):
+            shape = tuple(original.contents())
+        dtype = tensor.tensor_type.name
+        if tensor.data.dtype == "uint8" and dtype not in DTYPES:
+            dtype = GGUF_PREFIX + dtype
+        entries[tensor.name] = Entry(file, version, tensor.data_offset, tensor.n_bytes, shape, dtype)
+    return Header(file, [file], entries)
+
+
+def _plain_records(file: Path) -> set[tuple[int, int]]:
+    """Return the start and the size of each uncompressed record of a PyTorch file, which is a zip archive."""
+    records = set()
+    with file.open("rb") as contents, zipfile.ZipFile(contents) as archive:
+        is_pytorch = any(name.endswith("/data.pkl") for name in archive.namelist())
+        require(is_pytorch, f"{file} is a zip archive, and no PyTorch file. Unpack it. {FORMATS}")
+        for record in archive.infolist():
+            contents.seek(record.header_offset + 26)  # to the lengths of the two fields that precede the data
+            lengths = struct.unpack("<HH", contents.read(4))
+            if record.compress_type == zipfile.ZIP_STORED:
+                records.add((contents.tell() + sum(lengths), record.file_size))
+    return records
+
+
+def _nested_tensors(content: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(content, Tensor):
+        yield ".".join(keys), content
+    elif isinstance(content, dict) and len(keys) < DEEPEST_NESTING:
+        for key, inner in content.items():
+            yield from _nested_tensors(inner, (*keys, str(key)))
+
+
+def _pytorch(file: Path) -> Header:
+    try:
+        records = _plain_records(file)
+        content = torch.load(file, map_location="meta", weights_only=True)
+    except InputError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{file} holds more than tensors, so it is not opened. Save its weights alone.") from error
+    except (zipfile.BadZipFile, struct.error, OSError, RuntimeError, ValueError, EOFError) as error:
+        raise _damaged(file) from error
+    spellings = {dtype: name for name, dtype in DTYPES.items()}
+    entries, version = {}, file_version(file)
+    for name, tensor in _nested_tensors(content):
+        storage = tensor.untyped_storage()
+        start = storage._checkpoint_offset or 0
+        require(
+            (start, storage.nbytes()) in records or not tensor.numel(),
+            f"{file} was packed again by another program, so it cannot be mapped. Load it, and torch.save it anew.",
+        )
+        skipped = int(tensor.storage_offset()) * tensor.itemsize
+        dtype = spellings.get(tensor.dtype, str(tensor.dtype))
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        if tensor.is_contiguous():
+            entries[name] = Entry(file, version, start + skipped, tensor.nbytes, shape, dtype)
+        else:
+            entries[name] = Entry(file, version, start + skipped, storage.nbytes() - skipped, shape, dtype, strides)
+    return Header(file, [file], entries)
+
+
+def _first_bytes(file: Path) -> bytes:
+    require(file.is_file(), f"{file} is missing. Check the folder, or download it again.")
+    try:
+        with file.open("rb") as contents:
+            return contents.read(64)
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}. Check its permissions.") from error
+
+
+def _one_file(file: Path) -> Header:
+    start = _first_bytes(file)
+    if start[4:9] == b"\0\0\0\0{":  # a length of eight bytes, then JSON
+        return _safetensors(file)
+    if start.startswith(b"GGUF"):
+        return _gguf(file)
+    if start.startswith(b"PK\3\4"):
+        return _pytorch(file)
+    require(start, f"{file} is empty. Download it again.")
+    require(
+        not start.startswith(b"version https://git-lfs"),
+        f"{file} is a Git LFS pointer, and not the weights themselves. Run `git lfs pull`.",
+    )
+    require(not start.lstrip().startswith(b"<"), f"{file} is a web page. Download the file that the page links to.")
+    require(
+        not start.startswith(b"\x80"),
+        f"{file} is a bare pickle, as PyTorch wrote before version 1.6. Load it, and torch.save it anew.",
+    )
+    raise InputError(f"{file} is in no format of weights that magiflow knows. {FORMATS}")
+
+
+def read_header(file: Path) -> Header:
+    """Return what a file of weights holds, or what the shards that an index lists hold together."""
+    start = _first_bytes(file)
+    is_index = start.lstrip().startswith(b"{") and b"\0" not in start
+    if not is_index:
+        return _one_file(file)
+    shards = [_one_file(file.parent / name) for name in shard_names(file)]
+    entries = {name: entry for shard in shards for name, entry in shard.entries.items()}
+    metadata = {key: value for shard in shards for key, value in shard.metadata.items()}
+    return Header(file, [shard.file for shard in shards], entries, metadata)

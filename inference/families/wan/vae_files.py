@@ -1,0 +1,57 @@
+"""Open Wan 2.1's VAE under Wan's or diffusers' names, in any container."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inference.checkpoint.check import check_tensors
+from inference.checkpoint.containers import read_header
+from inference.checkpoint.entries import EntrySource
+from inference.checkpoint.files import read_json
+from inference.checkpoint.naming import models_in
+from inference.core.layout import TensorSource, TensorSpec
+from inference.errors import require
+from inference.families.wan.recognise import wrong_file
+
+KEY = "model.vae.path"
+
+
+def vae_config(file: Path) -> dict[str, Any]:
+    """Return the VAE's config.json, or nothing if the one beside the file is another model's, as it often is."""
+    path = file.with_name("config.json")
+    config = read_json(path) if path.exists() else {}
+    if isinstance(config, dict) and config.get("_class_name") == "AutoencoderKLWan":
+        return config
+    return {}
+
+
+def open_vae(file: Path) -> tuple[Any, TensorSource]:
+    """Return an empty VAE and its checked tensors. Both can be kept, since they hold no file's memory.
+
+    Without a config.json the width comes from the tensors, and all else is diffusers' default, which is the release's.
+    """
+    from diffusers import AutoencoderKLWan
+    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+
+    header = read_header(file)
+    models = list(models_in(header.entries, "decoder.conv1.weight", "decoder.conv_in.weight").values())
+    if len(models) != 1:
+        raise wrong_file(header, KEY, "Wan 2.1's VAE")
+    entries = models[0]
+    is_newer = any(".upsamples.0.upsamples." in name or ".upsampler." in name for name in entries)
+    require(not is_newer, f"{file} is Wan 2.2's VAE. Set {KEY} to 2.1's.")
+    if "decoder.conv1.weight" in entries:
+        entries = convert_wan_vae_to_diffusers(entries)
+    config = vae_config(file)
+    require(
+        not (config.get("patch_size") or config.get("is_residual")), f"{file} is Wan 2.2's VAE. Set {KEY} to 2.1's."
+    )
+    if not config and "encoder.conv_in.weight" in entries:
+        config = {"base_dim": entries["encoder.conv_in.weight"].shape[0]}
+    with torch.device("meta"):
+        vae = AutoencoderKLWan.from_config(config)
+    tensors = EntrySource(file, header.paths, entries)
+    expected = [TensorSpec(name, tuple(empty.shape), empty.dtype) for name, empty in vae.state_dict().items()]
+    check_tensors(tensors, expected, lambda _: "no Wan 2.1 VAE, or one of another width", f"Correct {KEY}.")
+    return vae, tensors
