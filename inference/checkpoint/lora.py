@@ -115,7 +115,7 @@ class Lora:
         parts = self.modules[module]
         whole = {"weight_change": "weight", "bias_change": "bias", "table_change": "modulation"}
         changes = [(last, Change(strength, parts[kind])) for kind, last in whole.items() if kind in parts]
-        if not parts.keys() & {"down", "up", "up_bias"}:
+        if parts.keys() <= whole.keys():
             return changes
         down, up = parts.get("down"), parts.get("up")
         if not (down and up and down.shape and down.shape[0] == math.prod(up.shape[1:]) > 0):

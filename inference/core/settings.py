@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from inference.core.geometry import Geometry
-from inference.errors import InputError, require, require_choice, require_whole
+from inference.errors import InputError, require, require_choice, require_whole, warn_if
 
 if TYPE_CHECKING:
     from inference.core.family import Family
@@ -213,6 +213,9 @@ class Settings:
                 f"lora_strength={strength!r} must be a number such as 0.8, or a list with one for each LoRA.",
             )
         if not files:
+            warn_if(
+                strength != 1, f"lora_strength={strength} has no effect without lora=. It does not scale model.lora."
+            )
             return
         require(self.model.takes_loras, f"{self.model.name} takes no LoRAs. Leave out lora=, or choose a Wan model.")
         require(

@@ -1,11 +1,9 @@
 """MAGI-1's text stage: T5."""
 
-import zipfile
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from inference.checkpoint.files import TensorFiles, read_json, shard_names
 from inference.checkpoint.text import CachedEncoder
 from inference.core.settings import Settings
 from inference.errors import require
@@ -30,18 +28,9 @@ class T5Encoder(CachedEncoder):
         return t5_folder(path)
 
     def check_files(self) -> None:
-        folder = self.folder
-        read_json(folder / "config.json")
-        require((folder / "spiece.model").is_file(), f"{folder / 'spiece.model'} is missing. Download it again.")
-        index = folder / "pytorch_model.bin.index.json"
-        if any(folder.glob("model*.safetensors")) or not index.exists():
-            TensorFiles(folder)
-            return
-        for shard in shard_names(index):
-            require(
-                zipfile.is_zipfile(folder / shard),
-                f"{folder / shard} is missing or truncated. Download it again.",
-            )
+        super().check_files()
+        vocabulary = self.folder / "spiece.model"
+        require(vocabulary.is_file(), f"{vocabulary} is missing. Download it again.")
 
     @cached_property
     def tokenizer(self) -> Any:

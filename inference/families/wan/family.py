@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from inference.checkpoint.files import TensorFiles
 from inference.core.case import CheckCase
 from inference.core.cost import Cost
 from inference.core.family import Family, Inputs
@@ -16,13 +15,12 @@ from inference.core.run import Denoiser
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.errors import MagiflowWarning, require
-from inference.families.wan import files
+from inference.families.wan import dit_files
 from inference.families.wan.cases import stored_cases
 from inference.families.wan.diffusion import WanDiffusion
 from inference.families.wan.layout import WanLayout
 from inference.families.wan.schedule import WanSchedule
 from inference.families.wan.settings import WanSettings
-from inference.families.wan.weights import WanCheckpoint
 from inference.support.remote import HubFiles
 
 
@@ -132,19 +130,11 @@ class Wan(Family):
     def layout(self) -> WanLayout:
         return WanLayout(self.model.shape)
 
-    @property
-    def _lora(self) -> str | None:
-        return files.lora_location(self.model.lora, self.model.weights, self.model.weights_file)
-
     def remote_weights(self) -> list[HubFiles]:
-        return files.remote_weights(self.model.weights, self.model.weights_file) + files.remote_lora(self._lora or "")
+        return dit_files.remote_weights(self.settings)
 
     def open_weights(self) -> TensorSource:
-        model, lora = self.model, self._lora
-        file = files.weights_file(model.weights, model.weights_file)
-        if file.name == files.QUANTISED_INDEX:
-            return TensorFiles(file.parent)
-        return WanCheckpoint(file, model.weights_key, files.lora_file(lora) if lora else None, model.lora_alpha)
+        return dit_files.open_weights(self.settings)
 
     def check_cases(self) -> list[CheckCase]:
         return stored_cases()

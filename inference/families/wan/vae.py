@@ -10,16 +10,13 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from inference.checkpoint.check import check_tensors
-from inference.checkpoint.files import TensorFiles, read_json
 from inference.checkpoint.locate import is_remote
 from inference.core.coders import CodecFootprint, as_bytes
-from inference.core.layout import TensorSource, TensorSpec
 from inference.core.settings import DTYPES, Settings
-from inference.errors import require, require_choice, require_whole
+from inference.errors import require_choice, require_whole
 from inference.families.wan.files import remote_vae, vae_file
 from inference.families.wan.shape import SPACE_FACTOR
-from inference.families.wan.weights import PickledTensors, only_tensors
+from inference.families.wan.vae_files import open_vae, vae_config
 from inference.support.remote import HubFiles
 
 RELEASED_WIDTH = 96
@@ -32,33 +29,6 @@ PRODUCTS = 4_992 + 24_448 + 46_080 + 41_472
 """The decoder's multiply-adds for each latent pixel, in squares of the base width, by resolution."""
 STAGE_CONVOLUTIONS = 16
 """More than any one stage of the decoder has."""
-
-
-def _config(file: Path) -> dict[str, Any]:
-    """The config.json beside Wan's own file is usually the transformer's. diffusers' defaults are the release's."""
-    path = file.with_name("config.json")
-    config = read_json(path) if path.exists() else {}
-    return config if config.get("_class_name") == "AutoencoderKLWan" else {}
-
-
-def _open(file: Path) -> tuple[Any, TensorSource]:
-    """An empty VAE, and its file with the shapes checked."""
-    from diffusers import AutoencoderKLWan
-    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
-
-    with torch.device("meta"):
-        vae = AutoencoderKLWan.from_config(_config(file))
-    require(
-        not (vae.config.patch_size or vae.config.is_residual), f"{file} is Wan 2.2's VAE. Set model.vae.path to 2.1's."
-    )
-    files: TensorSource
-    if file.suffix == ".safetensors":
-        files = TensorFiles(file.parent, file.name)
-    else:
-        files = PickledTensors(file, lambda file, content: convert_wan_vae_to_diffusers(only_tensors(file, content)))
-    expected = [TensorSpec(name, tuple(empty.shape), empty.dtype) for name, empty in vae.state_dict().items()]
-    check_tensors(files, expected, lambda _: "no Wan 2.1 VAE, or one of another width", "Correct model.vae.path.")
-    return vae, files
 
 
 def _statistics(network: Any, device: torch.device) -> Tensor:
@@ -125,6 +95,7 @@ class WanVAE:
         require_whole("model.vae.tile_batch", tile_batch, 1, 4)
         self.path, self.dtype, self.tile_batch = path, getattr(torch, dtype), tile_batch
         self._network: Any = None
+        self._opened: Any = None
         self._loading, self._encoding = threading.Lock(), threading.Lock()
         if not is_remote(path):
             self.check_files()
@@ -134,7 +105,9 @@ class WanVAE:
         return remote_vae(settings.model.vae["path"])
 
     def check_files(self) -> None:
-        _open(vae_file(self.path))
+        """Refuse a wrong or damaged file. Its header is read only once."""
+        if self._opened is None:
+            self._opened = open_vae(vae_file(self.path))
 
     @staticmethod
     def footprint(settings: Settings) -> CodecFootprint:
@@ -142,7 +115,7 @@ class WanVAE:
         vae, pixels = settings.model.vae, settings.height * settings.width
         require_choice("model.vae.dtype", vae.get("dtype", "float32"), DTYPES)
         size, frames = getattr(torch, vae.get("dtype", "float32")).itemsize, vae.get("tile_batch", 4)
-        width = ({} if is_remote(vae["path"]) else _config(vae_file(vae["path"]))).get("base_dim", RELEASED_WIDTH)
+        width = ({} if is_remote(vae["path"]) else vae_config(vae_file(vae["path"]))).get("base_dim", RELEASED_WIDTH)
         share = size * (width / RELEASED_WIDTH) ** 2
         # Fitted to the tensors alive in a residual block at the full size, with those of the stages above it.
         scratch = pixels * width * ((5 * frames + 7) * size + 2 * frames)
@@ -160,7 +133,8 @@ class WanVAE:
 
     def _load(self) -> Any:
         with torch.inference_mode(False):
-            vae, files = _open(vae_file(self.path))
+            self.check_files()
+            vae, files = self._opened
             vae.load_state_dict({name: files.read(name, self.dtype) for name in files.stored}, assign=True)
         return vae.requires_grad_(False).eval()
 

@@ -2,16 +2,17 @@
 
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save
 
 import inference
 from inference import InputError
 from inference.config.compose import compose, quoted
 from inference.engine.files import Files
-from inference.families.wan import weights
 from inference.families.wan.text import UMT5Encoder
 from inference.families.wan.vae import WanVAE
 
@@ -36,6 +37,8 @@ def test_the_weights_and_the_lora_beside_them_are_found(place):
         ("model=causal_forcing", ["zhuhz22/Causal-Forcing/chunkwise/causal_forcing.pt"]),
         ("model=causal_forcing_framewise model.revision=v1", ["zhuhz22/Causal-Forcing@v1/framewise/causal_forcing.pt"]),
         ("model=longlive", [f"Efficient-Large-Model/LongLive-1.3B/models/{f}.pt" for f in ("longlive_base", "lora")]),
+        ("model=self_forcing model.weights=hf://me/mine/a/x.safetensors", ["me/mine/a/x.safetensors"]),
+        ("model=self_forcing model.weights=hf://me/mine/x.gguf lora=hf://a/b/c.pt", ["me/mine/x.gguf", "a/b/c.pt"]),
         ("model=longlive model.weights=hf://me/mine/last.pt", ["me/mine/last.pt", "me/mine/lora.pt"]),
     ],
 )
@@ -63,24 +66,31 @@ def test_a_run_from_the_hubs_cache(small_wan, tmp_path, monkeypatch):
     assert (inference.load(*overrides)("a red circle").frames == local("a red circle").frames).all()
 
 
-def test_the_lora_is_merged_in_fp32_and_its_alpha_defaults_to_the_rank(monkeypatch):
-    monkeypatch.setattr(weights, "REMAP_BYTES", 0)
-    name, adapter = "blocks.1.ffn.0", torch.load(LORA, weights_only=True)["generator_lora"]
-    down, up = (adapter[f"base_model.model.{name}.lora_{factor}.weight"] for factor in "AB")
-    plain = weights.WanCheckpoint(BASE, "generator").read(f"{name}.weight", torch.float32)
-    merged = weights.WanCheckpoint(BASE, "generator", LORA)
-    torch.testing.assert_close(merged.read(f"{name}.weight", torch.float32), plain + up @ down)
-    assert torch.equal(
-        merged.read(f"{name}.weight", torch.bfloat16), merged.read(f"{name}.weight", torch.float32).bfloat16()
-    )
+def test_the_lora_is_merged_in_fp32_and_its_alpha_defaults_to_the_rank():
+    name, adapter = "blocks.1.ffn.0.weight", torch.load(LORA, weights_only=True)["generator_lora"]
+    down, up = (adapter[f"base_model.model.blocks.1.ffn.0.lora_{factor}.weight"] for factor in "AB")
+    plain = opened(f"model.weights={quoted(BASE)}", "model.lora=null").read(name, torch.float32)
+    merged = opened(f"model.weights={quoted(BASE)}", "model.lora_alpha=null")
+    torch.testing.assert_close(merged.read(name, torch.float32), plain + up @ down)
+    assert torch.equal(merged.read(name, torch.bfloat16), merged.read(name, torch.float32).bfloat16())
 
 
-def test_the_key_chooses_between_two_generators(tmp_path):
-    torch.save(
-        {"generator": {"model.x": torch.zeros(1)}, "generator_ema": {"model.x": torch.ones(1)}}, tmp_path / "a.pt"
-    )
-    for key, value in (("generator", 0), ("generator_ema", 1)):
-        assert weights.WanCheckpoint(tmp_path / "a.pt", key).read("x", torch.float32) == value
+def test_the_key_chooses_between_generators(tmp_path):
+    name, file = "patch_embedding.weight", tmp_path / "a.pt"
+    keys = ("critic", "generator", "generator_ema", "student")
+    torch.save({key: {f"model.{name}": torch.tensor([float(value)])} for value, key in enumerate(keys)}, file)
+
+    def read(key):
+        return opened(f"model.weights={quoted(file)}", "model.lora=null", f"model.weights_key={key}").read(
+            name, torch.float32
+        )
+
+    assert [read(key).item() for key in keys] == [0, 1, 2, 3]
+    with pytest.raises(InputError, match=r"has no 'other', but a transformer under 'critic\.model' and"):
+        read("other")
+    torch.save({"critic": {name: torch.ones(1)}}, file)
+    with pytest.raises(InputError, match="has no 'generator'"):
+        read("generator")
 
 
 @pytest.fixture(scope="module")
@@ -90,22 +100,49 @@ def wrong(tmp_path_factory):
     (folder / "pointer.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
     torch.save({"generator": Path("an object")}, folder / "objects.pt")
     torch.save({f"blocks.0.ffn.0.lora_{factor}.weight": torch.zeros(4, 4) for factor in "AB"}, folder / "narrow.pt")
+    (folder / "empty.pt").touch()
+    (folder / "page.safetensors").write_text("<!DOCTYPE html>")
+    (folder / "photo.pt").write_bytes(b"\x89PNG" + bytes(100))
+    (folder / "cut.gguf").write_bytes(b"GGUF\3\0\0\0" + (5).to_bytes(8, "little") + bytes(8))
+    (folder / "cut.safetensors").write_bytes(save({"x": torch.zeros(100)})[:-4])
+    torch.save([torch.zeros(1)], folder / "list.pt")
+    torch.save({"x": torch.zeros(1)}, folder / "old.pt", _use_new_zipfile_serialization=False)
+    torch.save({"unet.conv_in.weight": torch.zeros(1)}, folder / "other.pt")
+    torch.save({"patch_embedding.weight": torch.zeros(1), "img_emb.proj.0.bias": torch.zeros(1)}, folder / "i2v.pt")
+    with zipfile.ZipFile(folder / "archive.pt", "w") as archive:
+        archive.write(BASE, BASE.name)
+    with zipfile.ZipFile(BASE) as original, zipfile.ZipFile(folder / "repacked.pt", "w") as repacked:
+        for name in original.namelist():
+            repacked.writestr(name, original.read(name))
     return folder
 
 
 @pytest.mark.parametrize(
     ("key", "file", "message"),
     [
-        ("weights", "cut.pt", "truncated, damaged or no PyTorch file"),
-        ("weights", "pointer.pt", "truncated, damaged or no PyTorch file"),
+        ("weights", "cut.pt", "truncated or damaged"),
+        ("weights", "cut.gguf", "truncated or damaged"),
+        ("weights", "cut.safetensors", "truncated or damaged"),
+        ("weights", "empty.pt", "is empty"),
+        ("weights", "pointer.pt", "Git LFS pointer"),
+        ("weights", "page.safetensors", "is a web page"),
+        ("weights", "photo.pt", "in no format of weights"),
+        ("weights", "archive.pt", "is a zip archive"),
+        ("weights", "repacked.pt", "packed again by another program"),
+        ("weights", "old.pt", "is a bare pickle"),
         ("weights", "objects.pt", "holds more than tensors"),
-        ("weights", LORA, "has no 'generator', but"),
+        ("weights", "list.pt", "a file without named tensors"),
+        ("weights", "other.pt", "another model, with tensors such as 'unet.conv_in.weight'"),
+        ("weights", LORA, "seems to be a LoRA"),
+        ("weights", CHECKPOINTS / "vae/Wan2.1_VAE.pth", "seems to be a VAE"),
         ("weights", ".", "has no models/longlive_base.pt"),
-        ("lora", "narrow.pt", "fits no linear"),
-        ("lora", BASE, "holds no weights where they are expected"),
+        ("lora", "narrow.pt", "made for a model of another size"),
+        ("lora", BASE, "seems to be a Wan transformer"),
+        ("lora", "i2v.pt", "seems to be a Wan transformer for image-to-video"),
         ("config", CHECKPOINTS / "vae", "lacks dim"),
-        ("vae.path", BASE, "holds no weights where they are expected"),
-        ("vae.path", "narrow.pt", "no Wan 2.1 VAE"),
+        ("vae.path", BASE, "seems to be a Wan transformer"),
+        ("vae.path", "narrow.pt", "seems to be a LoRA"),
+        ("text_encoder.path", BASE, "seems to be a Wan transformer"),
     ],
 )
 def test_a_wrong_file_is_named(wan_case, wrong, key, file, message):
@@ -124,7 +161,7 @@ def test_weights_of_another_size_are_described(wan_case):
 def test_the_other_familys_coders_are_refused():
     with pytest.raises(InputError, match="of type t5, not umt5"):
         UMT5Encoder("builtin://nano/t5/t5-v1_1-xxl")
-    with pytest.raises(InputError, match=r"no Wan 2\.1 VAE"):
+    with pytest.raises(InputError, match=r"seems to be another model.*Wan 2\.1's VAE"):
         WanVAE("builtin://nano/vae")
 
 

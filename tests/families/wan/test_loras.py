@@ -1,0 +1,226 @@
+"""`lora=` against weights that are merged by hand, in each way that trainers name a LoRA's tensors."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from inference import InputError, MagiflowWarning
+from inference.checkpoint import entries
+from inference.cli.main import main
+from inference.config.compose import compose, quoted
+from inference.config.replay import settings_like
+from inference.config.revisions import pinned
+
+LONGLIVE = Path(__file__).parents[2] / "data" / "wan" / "checkpoints" / "longlive"
+MODULES = {
+    "blocks.0.self_attn.q": "blocks.0.attn1.to_q",
+    "blocks.1.cross_attn.k": "blocks.1.attn2.to_k",
+    "blocks.1.cross_attn.o": "blocks.1.attn2.to_out.0",
+    "blocks.2.ffn.0": "blocks.2.ffn.net.0.proj",
+    "head.head": "proj_out",
+}
+"""Wan's names, and diffusers'."""
+RANK = 4
+
+
+@pytest.fixture(scope="module")
+def case(wan_case):
+    return wan_case("longlive_sinks")
+
+
+@pytest.fixture(scope="module")
+def base(case):
+    """LongLive's weights, with its own LoRA merged."""
+    return weights(case)
+
+
+@pytest.fixture(autouse=True)
+def _small_slabs(monkeypatch):
+    monkeypatch.setattr(entries, "SLAB_VALUES", 2500)
+
+
+def weights(case, *overrides):
+    source = compose([*case.overrides, *overrides]).family.open_weights()
+    return {name: source.read(name, torch.float32) for name in source.stored}
+
+
+def factors(base, seed):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = {module: base[f"{module}.weight"].shape for module in MODULES}
+    return {
+        module: (torch.randn(RANK, inputs, generator=generator) / 8, torch.randn(rows, RANK, generator=generator) / 8)
+        for module, (rows, inputs) in shapes.items()
+    }
+
+
+def by_hand(base, pairs, scale):
+    return base | {f"{name}.weight": base[f"{name}.weight"] + scale * up @ down for name, (down, up) in pairs.items()}
+
+
+def named(pairs, spell=lambda module: f"diffusion_model.{module}", endings=("lora_A", "lora_B")):
+    return {
+        f"{spell(module)}.{ending}.weight": factor
+        for module, pair in pairs.items()
+        for ending, factor in zip(endings, pair, strict=True)
+    }
+
+
+def kohya(pairs, alpha):
+    def spell(module):
+        return f"lora_unet_{module.replace('.', '_')}"
+
+    return named(pairs, spell, ("lora_down", "lora_up")) | {
+        f"{spell(name)}.alpha": torch.tensor(alpha) for name in pairs
+    }
+
+
+def saved(tensors, file, metadata=None):
+    save_file(tensors, file, metadata)
+    return quoted(file)
+
+
+@pytest.fixture
+def style(base, tmp_path):
+    return saved(named(factors(base, 0)), tmp_path / "style.safetensors")
+
+
+LAYOUTS = {
+    "comfy": (named, None, 1),
+    "kohya": (lambda pairs: kohya(pairs, 2.0), None, 0.5),
+    "kohya with a whole alpha": (lambda pairs: kohya(pairs, 8), None, 2),
+    "diffusers": (lambda pairs: named(pairs, lambda module: f"transformer.{MODULES[module]}"), None, 1),
+    "diffusers with an alpha": (lambda pairs: named(pairs, MODULES.get), {"transformer.lora_alpha": 12}, 3),
+    "rsLoRA": (named, {"lora_alpha": 12, "use_rslora": True}, 6),
+    "a named adapter": (lambda pairs: named(pairs, str, ("lora_A.default", "lora_B.default")), None, 1),
+    "compiled": (lambda pairs: named(pairs, lambda module: f"base_model.model._orig_mod.{module}"), None, 1),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_trainers_names(case, base, tmp_path, layout):
+    write, config, scale = LAYOUTS[layout]
+    pairs, metadata = factors(base, 0), config and {"lora_adapter_metadata": json.dumps(config)}
+    file = saved(write(pairs), tmp_path / "a.safetensors", metadata)
+    torch.testing.assert_close(weights(case, f"lora={file}"), by_hand(base, pairs, scale))
+
+
+def test_a_peft_folder_gives_its_alpha(case, base, tmp_path):
+    pairs = factors(base, 0)
+    saved(named(pairs, lambda module: f"base_model.model.{module}"), tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 8, "alpha_pattern": {"head": 4}}))
+    head = {"head.head": pairs.pop("head.head")}
+    torch.testing.assert_close(weights(case, f"lora={quoted(tmp_path)}"), by_hand(by_hand(base, pairs, 2), head, 1))
+
+
+def test_differences_that_are_stored_whole(case, base, tmp_path):
+    changed = {
+        "blocks.0.norm3.diff": "blocks.0.norm3.weight",
+        "blocks.0.ffn.2.diff_b": "blocks.0.ffn.2.bias",
+        "blocks.1.diff_m": "blocks.1.modulation",
+        "patch_embedding.diff": "patch_embedding.weight",
+    }
+    file = saved({name: torch.ones_like(base[target]) for name, target in changed.items()}, tmp_path / "a.safetensors")
+    expected = base | {target: base[target] - 0.5 for target in changed.values()}
+    torch.testing.assert_close(weights(case, f"lora={file}", "lora_strength=-0.5"), expected)
+
+
+def test_two_loras_at_different_strengths_equal_weights_merged_by_hand(case, base, style, tmp_path, relative_error):
+    second = saved(kohya(factors(base, 1), 2.0), tmp_path / "second.safetensors")
+    merged = by_hand(by_hand(base, factors(base, 0), 0.7), factors(base, 1), 1.5 * 2 / RANK)
+    torch.save({"generator": merged}, tmp_path / "merged.pt")
+    expected = case.run(case.pipeline(f"model.weights={quoted(tmp_path / 'merged.pt')}", "model.lora=null")).latents
+    got = case.run(case.pipeline(f"lora=[{style},{second}]", "lora_strength=[0.7,1.5]")).latents
+    assert relative_error(got, expected) < 1e-5
+    assert relative_error(case.tensors["latents"], expected) > 0.05
+
+
+def test_a_variant_and_a_record_follow_the_lora(case, base, style, tmp_path):
+    pipe = case.pipeline()
+    plain, styled = case.run(pipe), case.run(pipe.variant(f"lora={style}", "lora_strength=0.5"))
+    assert torch.equal(case.run(pipe.variant(f"lora={style}", "lora_strength=0")).latents, plain.latents)
+    assert not torch.equal(styled.latents, plain.latents)
+    assert styled.record["weights"] != plain.record["weights"]
+    recorded = json.loads(json.dumps(styled.record["config"]))
+    assert settings_like(recorded, []).loras == ((str(tmp_path / "style.safetensors"), 0.5),)
+    del recorded["lora"], recorded["lora_strength"]
+    assert settings_like(recorded, []).loras == ()
+    assert pinned({"lora": ["hf://a/b/c.pt"]}, {"a/b": "123"}) == {"lora": ["hf://a/b@123/c.pt"]}
+
+
+@pytest.mark.slow
+def test_a_lora_is_merged_before_rounding_and_a_quantised_folder_refuses_it(small_wan, base, style, tmp_path):
+    quant = ("quant=int8", "quant.size=32", "quant.steps=1")
+    torch.save(by_hand(base, factors(base, 0), 2), tmp_path / "merged.pt")
+
+    def run(*overrides):
+        return small_wan.pipeline(*quant, *overrides)("a red circle", num_frames=9, output_type="latent").latents
+
+    run(f"lora={style}")  # its calibration must not serve another strength
+    merged = run(f"lora={style}", "lora_strength=2")
+    fresh = f"cache_dir={quoted(tmp_path / 'cache')}"
+    assert torch.equal(merged, run(f"lora={style}", "lora_strength=2", fresh))
+    expected = run(f"model.weights={quoted(tmp_path / 'merged.pt')}", "model.lora=null")
+    torch.testing.assert_close(merged, expected, atol=0.05, rtol=0)
+    folder = tmp_path / "int8"
+    assert main(["quantize", *small_wan.overrides, *quant, f"lora={style}", "lora_strength=2", "-o", str(folder)]) == 0
+    assert torch.equal(run(f"model.weights={quoted(folder)}"), merged)
+    with pytest.raises(InputError, match="quantised already, so lora= cannot be merged"):
+        run(f"model.weights={quoted(folder)}", f"lora={style}")
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"blocks.0.self_attn.q.dora_scale": (64,)}, "dora_scale is no part of a plain LoRA"),
+        ({"blocks.0.ffn.2.lora_A.weight": (4, 96)}, "lacks two factors of the same rank"),
+        ({"blocks.0.ffn.2.lora_A.weight": (4, 96), "blocks.0.ffn.2.lora_B.weight": (64, 2)}, "the same rank"),
+        ({"blocks.0.cross_attn.k_img.diff_b": (64,)}, "has no blocks.0.cross_attn.k_img.bias"),
+        ({"blocks.9.ffn.2.diff_b": (64,)}, "made for another model"),
+        ({"blocks.0.ffn.2.diff_b": (1,)}, "another size"),
+        ({"blocks.0.self_attn.q.lora_A.other.weight": (4, 64)}, "several adapters"),
+        ({"blocks.0.self_attn.q.alpha": (2,)}, r"alpha is F32 \[2\]"),
+        ({"blocks.0.ffn.2.alpha": ()}, "lacks two factors"),
+    ],
+)
+def test_a_tensor_that_cannot_be_applied_is_an_error(case, base, tmp_path, extra, message):
+    tensors = named(factors(base, 0)) | {name: torch.ones(shape) for name, shape in extra.items()}
+    with pytest.raises(InputError, match=rf"{message}.*Correct lora\."):
+        weights(case, f"lora={saved(tensors, tmp_path / 'a.safetensors')}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model=nano lora=a.pt", "nano takes no LoRAs"),
+        ("lora=[a,b] lora_strength=[1]", "one for each"),
+        ("lora=a lora_strength=strong", "must be a number"),
+        ("lora=a lora_strength=nan", "must be a number"),
+        ("lora=a lora_strength=null", "must be a number"),
+        ("lora=[a,3]", "must be a file"),
+        ("lora=''", "must be a file"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(overrides, message):
+    with pytest.raises(InputError, match=message):
+        compose(["model=self_forcing", *overrides.split()])
+
+
+def test_a_strength_without_a_lora_is_warned_of():
+    with pytest.warns(MagiflowWarning, match="lora_strength=0.5 has no effect"):
+        compose(["model=longlive", "lora_strength=0.5"])
+
+
+def test_a_style_in_place_of_longlives_lora_is_warned_of(case, base, style, tmp_path):
+    with pytest.warns(MagiflowWarning, match=r"takes the place of LongLive's own.*give it as lora="):
+        weights(case, f"model.lora={style}", "model.lora_alpha=256")
+    wide = {"blocks.0.self_attn.q": (torch.zeros(256, 64), torch.zeros(64, 256))}
+    torch.save({"generator_lora": named(wide, lambda module: f"base_model.model.{module}")}, tmp_path / "own.pt")
+    copy = shutil.copy(LONGLIVE / "models/lora.pt", tmp_path / "copy.pt")
+    with warnings.catch_warnings(action="error"):
+        weights(case, f"model.lora={quoted(tmp_path / 'own.pt')}", "model.lora_alpha=256")
+        torch.testing.assert_close(weights(case, f"model.lora={quoted(copy)}"), base, atol=0, rtol=0)
