@@ -43,3 +43,9 @@ def check_attention(attention: object, kv: object, dtype: str, device: torch.dev
         f"{name} needs compute capability {least}.0, and the {card.name} has {card.major}.{card.minor}. "
         "Use attention=auto.",
     )
+    capabilities = getattr(attention, "capabilities", None)
+    require(
+        capabilities is None or (card.major, card.minor) in capabilities,
+        f"{name} has no kernel for the {card.name}, whose compute capability is {card.major}.{card.minor}. "
+        "Use attention=auto.",
+    )

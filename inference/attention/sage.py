@@ -17,11 +17,12 @@ LEAST_VERSION = "2.1.1"
 class SageAttention:
     """Lossy: queries and keys are rounded to INT8, and on Ada and later cards the values to FP8."""
 
-    tolerance = 0.06
     takes_bias = False
     tolerance = 0.06
     """The relative error that `magiflow check` allows it."""
     least_generation = AMPERE
+    capabilities = ((8, 0), (8, 6), (8, 9), (9, 0), (12, 0), (12, 1))
+    """The compute capabilities that the package has kernels for. A B200's 10.0 is not among them."""
 
     def __init__(self) -> None:
         from diffusers.models import attention_dispatch

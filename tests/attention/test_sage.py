@@ -51,6 +51,19 @@ def test_what_it_cannot_do_is_refused(sage, monkeypatch):
         check_attention(sage, None, "bfloat16", torch.device("cuda:0"))
 
 
+def test_only_cards_that_it_has_kernels_for_are_taken(sage, monkeypatch):
+    def check(major, minor):
+        card = SimpleNamespace(name="card", major=major, minor=minor)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+        check_attention(sage, None, "bfloat16", torch.device("cuda:0"))
+
+    for capability in ((8, 0), (8, 9), (9, 0), (12, 0)):
+        check(*capability)
+    for major, minor in ((8, 7), (10, 0), (10, 3), (11, 0)):
+        with pytest.raises(InputError, match=rf"no kernel for the card.*{major}\.{minor}"):
+            check(major, minor)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("lengths", [(50,), (777, 300)])
 def test_the_real_kernel_is_close_and_leaves_the_cache_alone(relative_error, lengths):
