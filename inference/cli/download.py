@@ -21,8 +21,9 @@ def run(args: argparse.Namespace) -> None:
         settings.model.text_encoder["device"] = "cpu"
 
     from inference.checkpoint.downloaded import at_hand
-    from inference.checkpoint.fetch import UnreachableError, fetch
+    from inference.checkpoint.fetch import fetch
     from inference.checkpoint.locate import fetched
+    from inference.checkpoint.network import UnreachableError
     from inference.engine.files import Files
     from inference.engine.stage_cache import StageCache
 

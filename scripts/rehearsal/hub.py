@@ -4,14 +4,14 @@ import hashlib
 import json
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-LARGE = (".bin", ".safetensors", ".model", ".pt", ".pth")
+LARGE = (".bin", ".safetensors", ".model", ".pt", ".pth", ".gguf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +95,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         hub = self.server
         hub.requests += 1
+        if answer := hub.interfere(self.command, self.path):
+            status, headers, body = answer
+            self._head(status, len(body), headers)
+            self.wfile.write(body if self.command == "GET" else b"")
+            return
         asked = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)", urlsplit(self.path).path
         )
@@ -128,6 +133,8 @@ class Hub(ThreadingHTTPServer):
         self.fetched: list[tuple[str, int]] = []
         """Each file that was asked for, and from which byte."""
         self.requests = 0
+        self.interfere: Callable[[str, str], tuple[int, dict[str, str], bytes] | None] = lambda method, path: None
+        """May answer a request in the hub's place, with a status, headers and a body."""
         self.commit(files)
 
     def commit(self, files: Mapping[str, Served]) -> str:
