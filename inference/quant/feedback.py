@@ -18,6 +18,9 @@ class ErrorFeedback:
     def __init__(self, moments: Tensor, smooth: Tensor) -> None:
         """`moments` [blocks, size, size] are those of x, for a linear that is fed x / `smooth`."""
         blocks, size, _ = moments.shape
+        device = moments.device
+        if device.type == "mps":  # it has no float64, which the inverse needs
+            moments, smooth = moments.cpu(), smooth.cpu()
         smooth = smooth.view(blocks, size).double()
         scaled = moments / (smooth[:, :, None] * smooth[:, None])
         power = scaled.diagonal(dim1=1, dim2=2)
@@ -26,12 +29,12 @@ class ErrorFeedback:
         block = torch.arange(blocks, device=moments.device)[:, None]
         ordered = scaled[block[..., None], order[:, :, None], order[:, None]]
         upper = torch.linalg.cholesky(torch.linalg.inv(ordered), upper=True)
-        self.channels = block * size + order
-        self.shares = (upper / upper.diagonal(dim1=1, dim2=2)[..., None]).float()
+        self.channels = (block * size + order).to(device)
+        self.shares = (upper / upper.diagonal(dim1=1, dim2=2)[..., None]).float().to(device)
         """[block, i, j]: how much of the error of the i-th channel to be rounded is taken off the j-th."""
 
     def adjust(self, weight: Tensor, nearest: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Weights [rows, inputs] that give less output error than `weight` does, when both are rounded to nearest.
+        """Return weights [rows, inputs] that give less output error than `weight` does, once both are rounded.
 
         `nearest(values, channels)` rounds values [len(channels), rows] of those input channels.
         """

@@ -2,6 +2,8 @@ import math
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from inference.config.compose import compose
 from inference.families.magi.layout import MagiLayout
@@ -132,3 +134,22 @@ def test_the_card_agrees_with_the_cpu(problem, relative_error, scheme, tokens, c
     torch.compiler.reset()
     on_card = torch.compile(linear.cuda(), fullgraph=True, disable=not compiled)
     assert relative_error(on_card(x.cuda()), expected) < 0.02
+
+
+def test_error_feedback_makes_no_float64_on_a_mac():
+    made = set()
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                made.add((result.device.type, result.dtype))
+            return result
+
+    with FakeTensorMode():
+        moments, smooth = torch.empty(2, 16, 16, device="mps"), torch.empty(32, device="mps")
+        with Recording():
+            feedback = ErrorFeedback(moments, smooth)
+    assert ("cpu", torch.float64) in made
+    assert ("mps", torch.float64) not in made
+    assert feedback.shares.device.type == feedback.channels.device.type == "mps"
