@@ -42,6 +42,11 @@ class Change:
     up: Entry
     down: Entry | None = None
 
+    def read_down(self) -> Tensor | None:
+        if self.down is None:
+            return None
+        return self.down.rows(0, self.down.shape[0]).flatten(1)
+
 
 Changes = list[tuple[str, Change]]
 """Each change, with the name of the model's tensor that it is added to."""
@@ -160,7 +165,7 @@ class MergedSource(EntrySource):
         if not changes:
             return entry.read(dtype)
         merged = torch.empty(entry.shape, dtype=dtype)
-        downs = [change.down and change.down.rows(0, change.down.shape[0]).flatten(1) for change in changes]
+        downs = [change.read_down() for change in changes]
         for first, end in entry.slabs():
             rows = entry.rows(first, end).reshape(end - first, -1)
             for change, down in zip(changes, downs, strict=True):
