@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from inference.errors import InputError, MagiflowWarning
+from inference.errors import InputError, MagiflowWarning, warn_if
+from inference.media.colours import Colours, png_colours
 from inference.media.stream import MAX_PIXELS, Stream
 
 FITS = ("crop", "stretch")
+_HEIF_STARTS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypmif1", b"ftypmsf1")
+_SRGB_CHROMATICITY = (0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)  # x and y of white, red, green and blue
 
 
 def open_image(source: Any) -> Image.Image:
@@ -48,16 +51,39 @@ def _from_file(path: str) -> Image.Image:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
-            with Image.open(path) as image:
+            with _opened(path) as image:
                 return _as_displayed(image, f"Image '{path}'")
+    except InputError:
+        raise
     except Image.DecompressionBombError:
         raise InputError(f"Image '{path}' has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except FileNotFoundError:
         raise InputError(f"Image '{path}' does not exist. Check the path.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:  # Pillow and libheif raise all these
+        raise InputError(f"Cannot read image '{path}': {str(error).strip()}. Give a complete image file.") from None
+
+
+def _opened(path: str) -> Image.Image:
+    try:
+        return Image.open(path)
     except UnidentifiedImageError:
-        raise InputError(f"'{path}' is not an image that Pillow reads. Use PNG, JPEG or WebP.") from None
-    except (OSError, SyntaxError) as error:  # Pillow reports a broken PNG as a SyntaxError
-        raise InputError(f"Cannot read image '{path}': {error}. Give a complete image file.") from None
+        with open(path, "rb") as file:
+            if file.read(12)[4:] in _HEIF_STARTS:
+                return _opened_heif(path)
+        raise InputError(f"'{path}' is not an image that Pillow reads. Use PNG, JPEG, WebP or HEIC.") from None
+
+
+def _opened_heif(path: str) -> Image.Image:
+    try:
+        import pillow_heif
+    except ImportError:
+        raise InputError(
+            f"Image '{path}' is a HEIC photo, which needs the heic extra. "
+            "Run `pip install pillow-heif`, or export it as JPEG."
+        ) from None
+    photo = pillow_heif.open_heif(path)
+    _check_size(photo.size, f"Image '{path}'")
+    return photo.to_pillow()
 
 
 def _channels_last(source: Any) -> np.ndarray:
@@ -91,10 +117,36 @@ def _eight_bits(array: np.ndarray) -> np.ndarray:
     return (array >> 8).astype(np.uint8)
 
 
+def _check_size(size: tuple[int, int], name: str) -> None:
+    width, height = size
+    if not 0 < width * height <= MAX_PIXELS:
+        raise InputError(f"{name} is {width}x{height}. Scale it to 1 to {MAX_PIXELS:,} pixels.")
+
+
+def _colours_of(image: Image.Image, name: str) -> Colours | bytes | None:
+    """Return what says how to show the image's values: named colours, an ICC profile, or nothing for sRGB."""
+    file = getattr(image, "filename", "")
+    if image.format == "PNG" and os.path.isfile(file) and (colours := png_colours(Path(file))):
+        return colours  # the PNG standard puts it before a profile
+    if profile := image.info.get("icc_profile"):
+        return bytes(profile)
+    if numbers := image.info.get("nclx_profile"):  # a HEIC's
+        return Colours.numbered(numbers["color_primaries"], numbers["transfer_characteristics"])
+    chromaticity = image.info.get("chromaticity", _SRGB_CHROMATICITY)
+    has_other_primaries = any(
+        abs(own - usual) > 0.02 for own, usual in zip(chromaticity, _SRGB_CHROMATICITY, strict=False)
+    )
+    has_other_gamma = abs(image.info.get("gamma", 1 / 2.2) - 1 / 2.2) > 0.05
+    warn_if(
+        "srgb" not in image.info and (has_other_primaries or has_other_gamma),
+        f"{name} gives its own gamma or primaries, but no profile, so its colours may be off. Export it as sRGB.",
+    )
+    return None
+
+
 def _as_displayed(image: Image.Image, name: str) -> Image.Image:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise InputError(f"{name} is {image.width}x{image.height}. Scale it to 1 to {MAX_PIXELS:,} pixels.")
-    profile = image.info.get("icc_profile")
+    _check_size(image.size, name)
+    profile = _colours_of(image, name)
     avif = getattr(image, "filename", "") if image.format == "AVIF" and not profile else ""
     image = ImageOps.exif_transpose(image)
     if avif:
@@ -114,10 +166,10 @@ def _as_displayed(image: Image.Image, name: str) -> Image.Image:
 
 def _with_tagged_colours(image: Image.Image, stream: Stream) -> Image.Image:
     """An AVIF can name its colours as a video does, which Pillow ignores and ffmpeg reads."""
-    if stream.is_srgb:
+    if stream.colours.is_srgb:
         return image
     if stream.shown_size != image.size:  # the stream is one tile of a grid
-        stream.warn_of_colours()
+        stream.colours.warn_unconverted(f"'{stream.path}'")
         return image
     [pixels] = stream.decode(image.size, count=1)
     converted = Image.fromarray(pixels)
@@ -126,8 +178,10 @@ def _with_tagged_colours(image: Image.Image, stream: Stream) -> Image.Image:
     return converted
 
 
-def _to_srgb(image: Image.Image, profile: bytes | None, name: str) -> Image.Image:
-    if profile:
+def _to_srgb(image: Image.Image, profile: Colours | bytes | None, name: str) -> Image.Image:
+    if isinstance(profile, Colours) and not profile.is_srgb:
+        return Image.fromarray(profile.to_srgb(np.asarray(image.convert("RGB")), name))
+    if isinstance(profile, bytes):
         try:
             srgb = ImageCms.createProfile("sRGB")
             converted = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")

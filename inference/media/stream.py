@@ -3,7 +3,6 @@
 import re
 import subprocess
 import tempfile
-import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,15 +11,11 @@ from typing import Self
 
 import numpy as np
 
-from inference.errors import InputError, MagiflowWarning
+from inference.errors import InputError
 from inference.media import ffmpeg
+from inference.media.colours import Colours
 
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
-
-_WIDE_GAMUTS = ("bt2020", "smpte431", "smpte432")
-_HDR = ("smpte2084", "arib-std-b67")
-# 203 nits is HDR's reference white (ITU-R BT.2408). Only the brightest 30% is compressed.
-_TONE_MAP = "zscale=t=linear:npl=203,format=gbrapf32le,zscale=p=bt709,tonemap=mobius:param=0.7:desat=0"
 
 
 def unreadable(path: Path) -> str:
@@ -40,8 +35,8 @@ class Stream:
     pixel_aspect: Fraction
     has_alpha: bool
     matrix: str
-    primaries: str
-    transfer: str
+    colours: Colours
+    has_sound: bool
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -78,8 +73,8 @@ class Stream:
             Fraction(int(across), int(down)) or Fraction(1),
             has_alpha=bool(re.match(r"yuva|gbrap|ya\d|pal8|rgba|bgra|argb|abgr", pixels)),
             matrix="bt709" if is_untagged_hd else "auto",
-            primaries=primaries,
-            transfer=transfer,
+            colours=Colours(primaries, transfer),
+            has_sound=bool(re.search(r"^ +Stream #0:\S+ Audio: ", header, re.M)),
         )
 
     @property
@@ -87,32 +82,10 @@ class Stream:
         """Width and height, in square pixels."""
         return max(round(self.width * self.pixel_aspect), 1), self.height
 
-    @property
-    def is_srgb(self) -> bool:
-        return self.primaries not in _WIDE_GAMUTS and self.transfer not in _HDR
-
     def arguments(self, seek: Sequence[str]) -> list[str]:
         """Open the stream, on the file's own clock."""
         source = [*self.decoder, "-i", ffmpeg.file_url(self.path), "-map", f"0:{self.index}"]
         return ["-xerror", "-copyts", "-fflags", "+genpts", *seek, *source]
-
-    def warn_of_colours(self) -> None:
-        message = (
-            f"'{self.path}' has {self.primaries} colours ({self.transfer}) that cannot be converted here, "
-            "so they will look flat. Export it as sRGB first."
-        )
-        warnings.warn(message, MagiflowWarning, stacklevel=2)
-
-    def _to_srgb(self) -> list[str]:
-        if self.is_srgb:
-            return []
-        if " zscale " not in ffmpeg.run(["-filters"], "Cannot run ffmpeg").decode():
-            self.warn_of_colours()
-            return []
-        primaries = "bt2020" if self.primaries == "unknown" else self.primaries
-        transfer = self.transfer if self.transfer in _HDR else "iec61966-2-1"
-        tagged = ["format=gbrap16le", f"setparams=color_primaries={primaries}:color_trc={transfer}"]
-        return [*tagged, *([_TONE_MAP] if transfer in _HDR else []), "zscale=p=bt709:t=iec61966-2-1,format=gbrap"]
 
     def decode(
         self, size: tuple[int, int], seek: Sequence[str] = (), timing: Sequence[str] = (), count: int | None = None
@@ -121,7 +94,7 @@ class Stream:
         width, height = size
         channels, pixels = (4, "rgba") if self.has_alpha else (3, "rgb24")
         scale = f"scale={width}:{height}:in_color_matrix={self.matrix}:flags=bicubic+accurate_rnd+full_chroma_int"
-        filters = ",".join([*timing, scale, *self._to_srgb(), f"format={pixels}"])
+        filters = ",".join([*timing, scale, *self.colours.filters(f"'{self.path}'"), f"format={pixels}"])
         arguments = [*self.arguments(seek), "-vf", filters, *(["-frames:v", str(count)] if count else [])]
         command = ffmpeg.command([*arguments, "-fps_mode", "passthrough", "-f", "rawvideo", "-"])
         decoded, length = 0, height * width * channels

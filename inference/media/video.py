@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import struct
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from inference.errors import InputError, require
+from inference.errors import InputError, MagiflowWarning, require
 from inference.media import ffmpeg
 from inference.media.image import check_fit, open_image, read_image
 from inference.media.stream import Stream, unreadable
@@ -61,6 +63,27 @@ def iter_clip(path: str | os.PathLike, height: int, width: int, fps: float, fit:
     return (read_image(frame, height, width, fit) for frame in _sample(stream, [], count, origin, fps))
 
 
+def read_sound(path: str | os.PathLike, fps: float) -> bytes | None:
+    """Return the sound that goes with the frames of `iter_clip`, as a FLAC file, or None if the clip has none."""
+    stream = _open(path)
+    if not stream.has_sound:
+        return None
+    packets = _list_packets(stream, [])
+    count, _ = _sample_times(packets, math.inf, fps)
+    seconds = count / fps
+    start = _shown(packets)[-1].end - seconds  # the frames are sampled backwards from the end
+    # aresample fills a late start with silence, and cuts an early one.
+    filters = (
+        f"asetpts=PTS-({start:.6f})/TB,aresample=async=1:min_hard_comp=0.01:first_pts=0,apad,atrim=end={seconds:.6f}"
+    )
+    source = ["-copyts", "-i", ffmpeg.file_url(stream.path), "-map", "0:a:0"]
+    try:
+        return ffmpeg.run([*source, "-af", filters, "-f", "flac", "-"], f"The sound of '{path}' cannot be read")
+    except InputError as error:
+        warnings.warn(f"{error}, so the joined video is silent.", MagiflowWarning, stacklevel=2)
+        return None
+
+
 def iter_video(path: str | os.PathLike) -> Generator[np.ndarray, None, None]:
     """Every frame once, upright, as uint8 [H, W, 3] at the clip's own size."""
     stream = _open(path)
@@ -101,6 +124,7 @@ def _open(source: str | os.PathLike) -> Stream:
         raise InputError(f"Video '{os.fspath(source)}' {problem}. Give the path of a local video file.")
     require(os.access(path, os.R_OK), f"Video '{path}' cannot be read. Check its permissions.")
     require(not _is_cut_gif(path), f"{unreadable(path)} (the GIF's end marker is missing)")
+    require(not _is_cut_mp4(path), f"{unreadable(path)} (it is shorter than its header says)")
     return Stream.open(path)
 
 
@@ -130,6 +154,23 @@ def _is_cut_gif(path: Path) -> bool:
             return False
         file.seek(max(path.stat().st_size - 1024, 0))
         return not file.read().rstrip(b"\0\r\n").endswith(b"\0;")
+
+
+def _is_cut_mp4(path: Path) -> bool:
+    """Return whether an mp4 or a mov ends inside its data. ffmpeg overlooks a cut within the last frame."""
+    length, offset = path.stat().st_size, 0
+    with path.open("rb") as file:
+        while len(header := file.read(16)) == 16:  # the file is a row of boxes, each led by its size and its type
+            size, kind, long_size = struct.unpack(">I4sQ", header)
+            if size == 1:
+                size = long_size
+            if size < 8 or (offset == 0 and kind != b"ftyp"):
+                return False
+            offset += size
+            if offset > length:
+                return kind in (b"mdat", b"moov", b"moof")  # phones append other data
+            file.seek(offset)
+    return False
 
 
 def _list_packets(stream: Stream, seek: Sequence[str]) -> list[_Packet]:

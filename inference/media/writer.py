@@ -52,6 +52,8 @@ class Writer(ABC):
         self.chunk_frames = chunk_frames
         self.partial_path = _free_partial_path(self.path)
         self.record: str | None = None
+        self.sound: bytes | None = None
+        """A FLAC file that starts with the first frame. Only a finished mp4 holds it."""
         self.frames_written = 0
         self._frame_shape: tuple[int, ...] = ()
 
@@ -124,7 +126,10 @@ class VideoWriter(Writer):
 
     def _convert(self, source: Sequence[str], target: Path) -> None:
         """Copying the fragments into an indexed mp4 gives players its length, and lets them seek."""
-        ffmpeg.run([*source, "-c", "copy", *_MP4, ffmpeg.file_url(target)], self._failure())
+        if self.sound is not None:
+            silence = f"apad=whole_dur={float(self.frames_written / self.fps):.6f}"
+            source = [*source, "-f", "flac", "-i", "-", "-af", silence, "-c:a", "aac", "-b:a", "192k"]
+        ffmpeg.run([*source, "-c:v", "copy", *_MP4, ffmpeg.file_url(target)], self._failure(), self.sound or b"")
 
     def _encode(self, frames: np.ndarray) -> bytes:
         """A fragmented mp4 whose times and fragment numbers carry on from the frames already written."""

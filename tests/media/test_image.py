@@ -1,9 +1,10 @@
 import struct
+import sys
 import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from inference.errors import InputError, MagiflowWarning
 from inference.media.image import read_image
@@ -135,3 +136,58 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     (tmp_path / "a.png").write_bytes(data)
     with pytest.raises(InputError, match="175,000,000 pixels"):
         read_image(tmp_path / "a.png", 32, 48)
+
+
+def encoded(pixels, from_srgb, curve):
+    """sRGB pixels in other primaries and another curve, worked out apart from ffmpeg."""
+    linear = np.where(pixels > 10, ((pixels / 255 + 0.055) / 1.055) ** 2.4, pixels / 255 / 12.92)
+    return np.rint(255 * curve(linear @ np.transpose(from_srgb))).astype(np.uint8)
+
+
+def srgb_curve(linear):
+    return 1.055 * linear ** (1 / 2.4) - 0.055
+
+
+IN_P3 = encoded(CLEAN, [[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]], srgb_curve)
+
+
+def with_chunk(kind, data):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add(kind, data)
+    return chunks
+
+
+@pytest.mark.parametrize(
+    ("pixels", "numbers"), [(IN_P3, [12, 13]), (CLEAN, [1, 13]), (encoded(CLEAN, np.eye(3), np.asarray), [1, 8])]
+)
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_a_pngs_cicp_chunk_names_its_colours(tmp_path, pixels, numbers, mode):
+    chunk = with_chunk(b"cICP", bytes([*numbers, 0, 1]))
+    result = saved(tmp_path / "a.png", Image.fromarray(pixels).convert(mode), pnginfo=chunk)
+    assert np.abs(result.astype(int) - CLEAN).max() <= 4 < np.abs(IN_P3.astype(int) - CLEAN).max()
+
+
+def test_a_png_with_its_own_gamma_gives_a_warning(tmp_path):
+    with pytest.warns(MagiflowWarning, match="its own gamma"):
+        saved(tmp_path / "a.png", CLEAN, pnginfo=with_chunk(b"gAMA", struct.pack(">I", 100_000)))
+
+
+@pytest.mark.parametrize(("pixels", "primaries"), [(CLEAN, 1), (IN_P3, 12)])
+def test_a_heic_photo_is_upright_and_in_srgb_whatever_its_name(tmp_path, pixels, primaries):
+    pillow_heif = pytest.importorskip("pillow_heif", reason="needs the heic extra")
+    exif, path = Image.Exif(), tmp_path / "photo.jpg"
+    exif[ExifTags.Base.Orientation] = 6
+    colours = {"color_primaries": primaries, "transfer_characteristics": 13, "matrix_coefficients": 0}
+    sideways = pillow_heif.from_pillow(Image.fromarray(np.rot90(pixels)))
+    sideways.save(path, quality=-1, chroma=444, exif=exif.tobytes(), **colours)
+    assert np.abs(read_image(path, 32, 48).astype(int) - CLEAN).max() <= 4
+    path.write_bytes(path.read_bytes()[:-60])
+    with pytest.raises(InputError, match="Give a complete image"):
+        read_image(path, 32, 48)
+
+
+def test_a_heic_photo_names_the_extra_that_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    (tmp_path / "a.heic").write_bytes(b"\0\0\0\x10ftypheic\0\0\0\0")
+    with pytest.raises(InputError, match="pip install pillow-heif"):
+        read_image(tmp_path / "a.heic", 32, 48)

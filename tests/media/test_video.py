@@ -245,3 +245,14 @@ def test_lists_and_tensors_give_the_frames_of_the_array():
         np.testing.assert_array_equal(read_video_end(video, 4, HEIGHT, WIDTH, 24), frames[2:])
         assert video_size(video) == (WIDTH, HEIGHT)
     np.testing.assert_array_equal(read_image((tensor[3:4] / 255).requires_grad_(), HEIGHT, WIDTH), frames[3])
+
+
+@pytest.mark.parametrize("lost", [1, 40])
+def test_an_mp4_cut_within_its_last_frame_is_refused_and_one_with_a_trailer_is_read(tmp_path, lost):
+    path = save(tmp_path / "a.mp4", numbered(8), f"{H264} -movflags +faststart")
+    whole = path.read_bytes()
+    path.write_bytes(whole + b"\xff\xff\xff\xffdata that a phone appends")
+    assert end(path) == list(range(8))
+    path.write_bytes(whole[:-lost])
+    with pytest.raises(InputError, match="truncated"):
+        end(path)
