@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,14 +13,16 @@ from hydra.errors import HydraException
 from inference.cli.writing import claim, is_first_rank, say, state_folder, write
 from inference.config.compose import compose, key_of
 from inference.config.released import upgraded
+from inference.core.settings import RANDOM_SEED
 from inference.engine.identity import differences
-from inference.engine.record_file import read_record
+from inference.engine.record_file import read_record, recorded_cues
 from inference.errors import InputError, require, require_whole
 from inference.media.prompts import Shot, is_vbench_list, read_shots, vbench_name
-from inference.media.video import iter_video
+from inference.media.video import read_video_end
 from inference.media.writer import check_writable, record_path
 
 if TYPE_CHECKING:
+    from inference.engine.generation import Generation
     from inference.engine.pipeline import Pipeline
     from inference.engine.request import Request
 
@@ -36,6 +37,7 @@ class Video:
 
 
 def _seeds(override: str) -> list[int]:
+    """Return the seeds without repeats, except that each -1 draws a seed of its own."""
     try:
         [parsed] = OverridesParser.create().parse_overrides([override])
         values = parsed.sweep_iterator() if parsed.is_discrete_sweep() else [parsed.value()]
@@ -46,53 +48,76 @@ def _seeds(override: str) -> list[int]:
         require_whole("seed", seed, -1, 2**63 - 1)
         require(len(seeds) < MAX_SEEDS, f"{override} is over {MAX_SEEDS:,} seeds. Give fewer.")
         seeds.append(seed)  # type: ignore[arg-type]
-    return list(dict.fromkeys(seeds))
+    first = {seed: index for index, seed in reversed(list(enumerate(seeds)))}
+    return [seed for index, seed in enumerate(seeds) if seed == RANDOM_SEED or first[seed] == index]
 
 
-def _name(shot: Shot, seed: int, folder: Path) -> str:
-    """Not from the line's number, so that lines can be added or moved between two runs."""
+def _seed_labels(seeds: Sequence[int]) -> list[str]:
+    """Return a label for each seed's files: seed7, or seed-random, seed-random-2 and so on."""
+    labels, draws = [], 0
+    for seed in seeds:
+        if seed == RANDOM_SEED:
+            draws += 1
+            labels.append("seed-random" if draws == 1 else f"seed-random-{draws}")
+        else:
+            labels.append(f"seed{seed}")
+    return labels
+
+
+def _name(shot: Shot, label: str, folder: Path) -> str:
+    """Return a file name that does not depend on the line's number, so lines can be added or moved between runs."""
     inputs = [
         file.relative_to(folder) if file.is_relative_to(folder) else file for file in (shot.image, shot.video) if file
     ]
     later = [(cue.seconds, cue.text) for cue in shot.changes]
     digest = hashlib.sha256(ascii([shot.prompt, *map(str, inputs), *later, *shot.turns]).encode()).hexdigest()[:8]
     words = "-".join(re.findall(r"[a-z0-9]+", shot.prompt.lower()))[:40].strip("-")
-    return f"{words or 'video'}-{digest}-seed{'-random' if seed < 0 else seed}.mp4"
+    return f"{words or 'video'}-{digest}-{label}.mp4"
 
 
 def _videos(file: Path, seeds: Sequence[int], seconds: float, folder: Path) -> list[Video]:
     videos: dict[str, Video] = {}
-    is_vbench = is_vbench_list(file)
+    is_vbench, labels = is_vbench_list(file), _seed_labels(seeds)
     for shot in read_shots(file):
         for index, seed in enumerate(seeds):
-            name = vbench_name(shot.prompt, index) if is_vbench else _name(shot, seed, file.absolute().parent)
+            name = vbench_name(shot.prompt, index) if is_vbench else _name(shot, labels[index], file.absolute().parent)
             video = Video(shot.lasting(seconds), seed, folder / name)
             require(videos.setdefault(name, video) == video, f"Two entries would be written to {name!r}. Reword one.")
     return list(videos.values())
 
 
+def _plays_to_its_end(path: Path) -> bool:
+    try:
+        read_video_end(path, frames=1, height=32, width=32, fps=24)
+    except InputError:
+        return False
+    return True
+
+
 def _is_finished(video: Video, pipe: "Pipeline", request: "Request") -> bool:
-    """Refuses to take, or to replace, a sound video that was made another way."""
+    """Return whether the video is there and whole. One that may be from another run is neither taken nor replaced."""
+    if not video.path.exists():
+        return False
+    is_whole = _plays_to_its_end(video.path)
+    remedy = "Choose another folder, or delete that video."
     try:
         record = read_record(record_path(video.path))
-        with closing(iter_video(video.path)):
-            pass
     except InputError:
+        require(not is_whole, f"{video.path} has no readable record, so it may be from another run. {remedy}")
         return False
     seed = record["config"].get("seed") if video.seed < 0 else video.seed
     then = upgraded(record["config"]) | {"weights": record["weights"], "inputs": record["input"].get("fingerprint")}
     now = asdict(replace(request.settings, seed=seed))
     now |= {"weights": pipe.weights(request), "inputs": request.sources.get("input", {}).get("fingerprint")}
     changed = list(differences(then, now))
-    require(
-        not changed,
-        f"{video.path} is from another run: {'; '.join(changed[:3])}. Choose another folder, or delete that video.",
-    )
-    return True
+    if tuple(recorded_cues(record)) != video.shot.cues:
+        changed.insert(0, "the prompt differs")
+    require(not changed, f"{video.path} is from another run: {'; '.join(changed[:3])}. {remedy}")
+    return is_whole
 
 
 def _missing(videos: Sequence[Video], pipe: "Pipeline") -> tuple[list[Video], list[str]]:
-    """Checks every entry, one at a time, since a clip's frames are large. Also gives the texts to encode."""
+    """Return the videos to make and their texts. Entries are checked one at a time, since clips are large."""
     by_shot: dict[Shot, list[Video]] = {}
     for video in videos:
         by_shot.setdefault(video.shot, []).append(video)
@@ -108,9 +133,13 @@ def _missing(videos: Sequence[Video], pipe: "Pipeline") -> tuple[list[Video], li
     return missing, texts
 
 
+def _stream(video: Video, pipe: "Pipeline") -> "Generation":
+    return pipe.stream(resume=state_folder(video.path), seed=video.seed, **video.shot.arguments)
+
+
 def _make(video: Video, pipe: "Pipeline") -> None:
     with claim(video.path):
-        write(pipe.stream(resume=state_folder(video.path), seed=video.seed, **video.shot.arguments), video.path)
+        write(_stream(video, pipe), video.path)
         for left in video.path.parent.iterdir() if is_first_rank() else ():
             if re.fullmatch(re.escape(video.path.stem) + r"\.partial(-\d+)?\.mp4", left.name):
                 left.unlink()
@@ -139,6 +168,10 @@ def run_batch(file: Path, folder: Path, overrides: Sequence[str]) -> None:
         return
     pipe.weights(pipe.check(**missing[0].shot.arguments))
     pipe = pipe.with_encoded(texts)
+    for video in missing:
+        if pipe.parallel.agree(state_folder(video.path).exists()):
+            with claim(video.path):
+                _stream(video, pipe)  # refuses a state that is damaged or from another run
     _ = pipe.denoiser  # weights that do not load would fail every video
     failed = 0
     for video in missing:

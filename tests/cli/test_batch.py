@@ -61,7 +61,7 @@ def test_it_goes_on_past_a_failure_remakes_a_cut_video_and_keeps_other_settings_
     assert "1 of 3 videos failed" in capsys.readouterr().err
     [cut] = tmp_path.glob("videos/a-blue-*.mp4")
     whole = cut.read_bytes()
-    cut.write_bytes(whole[:-500])
+    cut.write_bytes(whole[:-40])
     assert batch() == 0
     assert "1 finished, 2 to make" in capsys.readouterr().err
     assert batch("num_frames=8") == 2
@@ -96,3 +96,40 @@ def test_timed_prompts_and_equal_turns_give_the_video_of_a_single_run(tmp_path):
     assert batch("seconds=1", file="timed.jsonl") == 0
     assert main(["generate", "--prompts", "cues.txt", *QUICK, "seconds=1"]) == 0
     assert [file.read_bytes() for file in tmp_path.glob("videos/*.mp4")] == 2 * [(tmp_path / "out.mp4").read_bytes()]
+
+
+def test_each_seed_of_minus_one_is_a_video_of_its_own(tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text(PROMPTS[0])
+    assert batch("seed=-1,-1,3,3,-1", "num_frames=4") == 0
+    assert len({json.loads(file.read_bytes())["seed"] for file in tmp_path.glob("videos/*.json")}) == 4
+    assert batch("seed=-1,-1,3,3,-1", "num_frames=4") == 0
+    assert "4 finished, 0 to make" in capsys.readouterr().err
+
+
+def test_a_video_that_may_be_from_another_run_is_neither_counted_nor_replaced(tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text(PROMPTS[0])
+    assert batch("num_frames=4") == 0
+    [video], [record] = tmp_path.glob("videos/*.mp4"), tmp_path.glob("videos/*.json")
+    whole, text = video.read_bytes(), record.read_text()
+    for content, its_record, message in [
+        (whole, text.replace("red", "blue"), "the prompt differs"),
+        (whole[:-40], text.replace("red", "blue"), "the prompt differs"),
+        (whole, text[:100], "no readable record"),
+        (whole, None, "no readable record"),
+    ]:
+        video.write_bytes(content)
+        record.unlink() if its_record is None else record.write_text(its_record)
+        assert batch("num_frames=4") == 2
+        assert message in capsys.readouterr().err
+        assert video.read_bytes() == content
+
+
+def test_a_saved_state_of_other_settings_is_refused_before_any_video(tmp_path, monkeypatch, capsys):
+    (tmp_path / "prompts.txt").write_text(PROMPTS[1])
+    with monkeypatch.context() as patch:
+        failing(patch, KeyboardInterrupt, PROMPTS[1], 0)
+        assert batch("save_every_seconds=0") == 130
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    assert batch("num_inference_steps=8") == 2
+    assert "num_inference_steps was 4, not 8" in capsys.readouterr().err
+    assert not list(tmp_path.glob("videos/*.json"))
