@@ -69,14 +69,15 @@ def _replay(
     inputs: Mapping[str, Path],
 ) -> None:
     from inference.config.compose import key_of
-    from inference.config.replay import settings_like
+    from inference.config.replay import replay
     from inference.config.revisions import pinned
-    from inference.engine.record_file import read_record, recorded_cues, recorded_input
+    from inference.engine.record_file import read_record, recorded_cues, recorded_input, warn_of_idle_edits
     from inference.media.writer import record_path
 
     path = record_path(path) if path.suffix.lower() in (".mp4", ".gif") or path.is_dir() else path
     record = read_record(path)
-    settings = settings_like(pinned(record["config"], record["revisions"]), overrides)
+    settings, all_overrides = replay(pinned(record["config"], record["revisions"]), overrides, record["overrides"])
+    warn_of_idle_edits(record, [*map(key_of, overrides), *(["prompt"] if prompt else [])])
     prompt = recorded_cues(record) if prompt is None else prompt
     require(prompt != [], "The record was made from prompt_embeds. Give a prompt.")
     replaced = {key_of(override).split(".")[0] for override in overrides} | {"image", "video", "prefix_latents"}
@@ -85,13 +86,15 @@ def _replay(
         warnings.warn(message, MagiflowWarning, stacklevel=2)
     inputs = inputs or recorded_input(record, path.parent)
     join = join or bool(record["join"] and "video" in inputs)
-    _generate(prompt, output, settings, resume, join, inputs, record["weights"])
+    arguments = {**inputs, "endless": True} if record["endless"] else inputs
+    _generate(prompt, output, settings, all_overrides, resume, join, arguments, record["weights"])
 
 
 def _generate(
     prompt: "Prompt",
     output: Path,
     settings: "Settings",
+    overrides: Sequence[str],
     resume: bool,
     join: bool,
     inputs: Mapping[str, Any],
@@ -115,7 +118,7 @@ def _generate(
         )
         from inference.engine.pipeline import Pipeline
 
-        generation = Pipeline(settings).stream(prompt, resume=state, **inputs)
+        generation = Pipeline(settings, overrides=overrides).stream(prompt, resume=state, **inputs)
         for change in differences(recorded_weights, generation.weights, "weights"):
             warnings.warn(f"Since the record, {change}.", MagiflowWarning, stacklevel=2)
         try:
@@ -133,4 +136,4 @@ def generate(
     """Stream a video into `output`, with its record beside it. `inputs` are `image` and `video`."""
     from inference.config.compose import compose
 
-    return _generate(prompt, output, compose(overrides), resume, join, inputs, {})
+    return _generate(prompt, output, compose(overrides), overrides, resume, join, inputs, {})

@@ -12,7 +12,7 @@ import numpy as np
 from inference.config.shorthand import chosen
 from inference.engine.record_file import record_text
 from inference.media.files import claimed
-from inference.media.video import iter_clip
+from inference.media.video import iter_clip, read_sound
 from inference.media.writer import Writer, open_writer
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ def state_folder(output: Path) -> Path:
 
 def _write_clip(writer: Writer, generation: "Generation", clip: Path) -> None:
     settings = generation.request.settings
+    if writer.path.suffix.lower() == ".mp4":
+        writer.sound = read_sound(clip, settings.fps)
     frames = iter_clip(clip, settings.height, settings.width, settings.fps, settings.fit)
     while chunk := list(itertools.islice(frames, writer.chunk_frames)):
         writer.write(np.stack(chunk))

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+import threading
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -30,7 +31,11 @@ from inference.config.revisions import with_revision
 from inference.config.shorthand import expanded, read_rate
 from inference.core.settings import Component, ModelSettings, Settings
 from inference.errors import InputError, MagiflowWarning, require
+from inference.media.prompts import check_text
 from inference.support.resources import bundled
+
+_HYDRA_LOCK = threading.RLock()
+"""Hydra keeps one instance for the whole process, so threads take turns with it."""
 
 
 def escaped(value: Any) -> Any:
@@ -56,6 +61,17 @@ def is_choice(override: str) -> bool:
     return override.partition("=")[0] in {folder.name for folder in bundled("configs").iterdir()}
 
 
+def choices_in(group: str, *folders: Path) -> list[str]:
+    """Return the names of the group's configs in these folders."""
+    return sorted({file.stem for folder in folders for file in (folder / group).glob("[!_]*.yaml")})
+
+
+def is_built_in(override: str) -> bool:
+    """Return whether the override chooses one of the configs that ship with magiflow."""
+    group, _, name = override.partition("=")
+    return is_choice(override) and name in choices_in(group, bundled("configs"))
+
+
 def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Every value in plain containers, with its dotted key."""
     if isinstance(node, dict | list):
@@ -66,14 +82,15 @@ def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _compose(overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
-    # Hydra keeps one instance per process. The caller's own, in a sweep or a Hydra app, is put back after.
-    hydra = GlobalHydra.instance()
-    callers, hydra.hydra = hydra.hydra, None
-    try:
-        with initialize_config_dir(str(folder or bundled("configs")), version_base="1.3"):
-            return hydra_compose("config", list(overrides))
-    finally:
-        GlobalHydra.instance().hydra = callers
+    # The caller's own instance, in a sweep or a Hydra app, is put back after.
+    with _HYDRA_LOCK:
+        hydra = GlobalHydra.instance()
+        callers, hydra.hydra = hydra.hydra, None
+        try:
+            with initialize_config_dir(str(folder or bundled("configs")), version_base="1.3"):
+                return hydra_compose("config", list(overrides))
+        finally:
+            GlobalHydra.instance().hydra = callers
 
 
 def _keys(node: Any, prefix: str = "") -> Iterator[str]:
@@ -155,7 +172,10 @@ def to_settings(config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
 
 
 def composed(overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
-    """Hydra's own result, with its errors explained."""
+    """Return Hydra's own result, with its errors explained."""
+    for override in overrides:
+        if key_of(override) == "negative_prompt":  # a path may hold any bytes
+            check_text(override.partition("=")[2], "negative_prompt")
     try:
         return _compose(overrides, folder)
     except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
@@ -177,7 +197,7 @@ def later_winning(overrides: Sequence[str]) -> list[str]:
     """Hydra puts a preset's keys into any choice for its groups. Where they do not belong, the later choice wins."""
     choices = {key_of(override): override for override in overrides if is_choice(override)}
     groups = choices.keys() - {"preset", "model"}
-    if "preset" not in choices or not groups:
+    if choices.get("preset", "preset=none") == "preset=none" or not groups:
         return list(overrides)
     both = composed(list(choices.values()))
     bare = composed([choice for group, choice in choices.items() if group != "preset"])
@@ -208,10 +228,35 @@ def _warn_of_idle_keys(settings: Settings, config: DictConfig, overrides: Sequen
             warnings.warn(message, MagiflowWarning, stacklevel=2)
 
 
+def _warn_of_inherited_keys(config: DictConfig, overrides: Sequence[str]) -> None:
+    """Warn of each key that a preset sets for its own method, and that another method has taken over."""
+    choices = {key_of(override): override for override in overrides if is_choice(override)}
+    groups = sorted(choices.keys() - {"preset", "model"})
+    if choices.get("preset", "preset=none") == "preset=none" or not groups:
+        return
+    presets_own = composed([choices["preset"]])
+    bare = composed([choice for group, choice in choices.items() if group != "preset"])
+    typed = set(map(key_of, overrides))
+    for group in groups:
+        if presets_own[group].get("_target_") == bare[group].get("_target_"):
+            continue
+        for name, default in bare[group].items():
+            key, value = f"{group}.{name}", config[group].get(name)
+            if key not in typed and value != default and value == presets_own[group].get(name):
+                message = (
+                    f"{choices[group]} takes {key}={value} from {choices['preset']}, which sets it for another "
+                    f"method. Add {key}={default} for this method's own default, or {key}={value} to keep it."
+                )
+                warnings.warn(message, MagiflowWarning, stacklevel=2)
+
+
 def compose(overrides: Sequence[str] = ()) -> Settings:
-    config = composed(later_winning(_as_meant(overrides)))
+    """Return the checked settings that these overrides give."""
+    standing = later_winning(_as_meant(overrides))
+    config = composed(standing)
     settings = to_settings(config, overrides)
     _warn_of_idle_keys(settings, config, overrides)
+    _warn_of_inherited_keys(config, standing)
     return settings
 
 
@@ -242,8 +287,23 @@ def _require_declared(name: str, target: Any, keys: Collection[str]) -> None:
         require(not added, f"{name} adds the field {', '.join(added)}. {remedy}")
 
 
+def check_keys(component: Component) -> None:
+    """Refuse a key that the component's `_target_` does not take, without calling it."""
+    name, target = component["_target_"], target_of(component)
+    parameters = inspect.signature(target).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for key in component:
+        if key != "_target_" and key not in parameters:
+            _require_declared(name, target, component)
+            close = difflib.get_close_matches(str(key), parameters, n=1)
+            remedy = f"Did you mean {close[0]}?" if close else "Remove that key."
+            raise InputError(f"The settings do not fit {name}: it takes no {key!r}. {remedy}")
+
+
 def instantiate(component: Component, **extra: Any) -> Any:
     """Call the component's `_target_`. Values are already resolved, so text in them stays text."""
+    check_keys(component)
     name, target = component["_target_"], target_of(component)
     signature = inspect.signature(target)
     given = {key: value for key, value in component.items() if key != "_target_"}
@@ -251,6 +311,5 @@ def instantiate(component: Component, **extra: Any) -> Any:
     try:
         signature.bind(**arguments, **extra)
     except TypeError as error:
-        _require_declared(name, target, arguments)
         raise InputError(f"The settings do not fit {name}: {error}. Remove or add that key.") from error
     return target(**arguments, **extra)

@@ -3,67 +3,30 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import OmegaConf
 
 from inference.config.compose import (
+    choices_in,
     compose,
     compose_over,
-    composed,
     escaped,
     is_choice,
     key_of,
-    later_winning,
     leaves,
     to_settings,
 )
+from inference.config.recorded_overrides import Config, Typed, changes, kind_of, overrides_for, unresolved
 from inference.config.released import upgraded
 from inference.core.settings import Settings
-from inference.errors import InputError, require
+from inference.errors import require
 from inference.support.resources import bundled
-
-Config = dict[str, Any]
-
-
-def _plain(overrides: Sequence[str]) -> Config:
-    """Interpolations are left as they are written."""
-    return OmegaConf.to_container(composed(later_winning(overrides)))  # type: ignore[return-value]
-
-
-def _choices(group: str, *folders: Path) -> list[str]:
-    return sorted({file.stem for folder in folders for file in (folder / group).glob("[!_]*.yaml")})
-
-
-def _kind(value: Any) -> Any:
-    return (value.get("_target_"), value.get("scheme")) if isinstance(value, dict) else value
-
-
-def _changes(config: Config, base: Config) -> Config:
-    return {key: value for key, value in config.items() if value != base.get(key)}
-
-
-def _without_preset(config: Config, base: Config, model: Sequence[str]) -> Config:
-    """A record has only resolved values, so its preset is known by the methods that it chooses."""
-    undone = dict(config)
-    for name in _choices("preset", bundled("configs"), Path()):
-        try:
-            changes = _changes(_plain([*model, f"preset={name}"]), base)
-        except InputError:  # one of the user's that does not load cannot have made the record
-            continue
-        found = [key for key, value in changes.items() if key != "model" and _kind(config.get(key)) == _kind(value)]
-        methods = [
-            key for key, value in changes.items() if isinstance(value, dict) and _kind(value) != _kind(base[key])
-        ]
-        if set(methods or changes) <= set(found):
-            undone |= {key: base[key] for key in found}
-    return undone
 
 
 def _filled(config: Any, base: Any) -> Any:
-    """With the defaults of keys that later releases added."""
-    if not (isinstance(config, dict) and isinstance(base, dict) and _kind(config) == _kind(base)):
+    """Return the config with the defaults of keys that later releases added."""
+    if not (isinstance(config, dict) and isinstance(base, dict) and kind_of(config) == kind_of(base)):
         return config
     return base | {key: _filled(value, base.get(key)) for key, value in config.items()}
 
@@ -81,7 +44,7 @@ def _relinked(config: Config, base: Config) -> Config:
 
 
 def _reaching_out(config: Any) -> Iterator[tuple[str, Any]]:
-    """The values that name code to run, or an address to fetch."""
+    """Yield the values that name code to run, or an address to fetch."""
     for key, value in leaves(config):
         if re.search(r"(^|\.)_\w+_(\.|$)|^model\.family$", key) or re.match(r"(?i)https?://", str(value)):
             yield key, value
@@ -102,13 +65,18 @@ def _require_trusted(config: Config, own: Config, typed: Sequence[str]) -> None:
         )
 
 
-def settings_like(recorded: Mapping[str, Any], overrides: Sequence[str]) -> Settings:
-    """A choice for a group replaces the record's, and so does a preset. `cache_dir` and `parallel` are the user's."""
+def replay(
+    recorded: Mapping[str, Any], overrides: Sequence[str], recorded_overrides: Sequence[str] | None = None
+) -> tuple[Settings, list[str]]:
+    """Return the settings of a record's config with `overrides` on top, and the overrides for the new record.
+
+    A choice for a group replaces the record's, and so does a preset. `cache_dir` and `parallel` are the user's.
+    """
     keys = {field.name for field in fields(Settings)} - {"cache_dir", "parallel", "seconds", "size"}
     config = escaped(upgraded({key: value for key, value in recorded.items() if key in keys}))
     name = config["model"].get("name")
-    model = [f"model={name}"] if name in _choices("model", bundled("configs")) else []
-    base = _plain(model)
+    model = [f"model={name}"] if name in choices_in("model", bundled("configs")) else []
+    base = unresolved(model)
     encoder = config["model"]["text_encoder"]
     if encoder.get("cache_dir") is not None:
         encoder["cache_dir"] = "${cache_dir}"
@@ -116,16 +84,30 @@ def settings_like(recorded: Mapping[str, Any], overrides: Sequence[str]) -> Sett
     is_known = model or "family" not in config["model"]
     config = _relinked(_filled(config, base if is_known else base | {"model": {}}), base)
 
+    earlier = Typed.read(recorded_overrides, config, model)
+    usual = asdict(compose(model))
+
     choices = [override for override in overrides if is_choice(override)]
-    groups, own = set(map(key_of, choices)), _plain([*model, *choices])
+    groups = set(map(key_of, choices))
+    own = unresolved([*model, *choices]) if choices else base
     if "preset" in groups:
-        config = _without_preset(config, base, model)
+        config = earlier.without_preset(config, model)
     if "model" in groups:  # its size, length and steps come with it, unless the record changed them
-        usual = asdict(compose(model))
         config |= {key: own[key] for key in own if config.get(key) in (base.get(key), usual.get(key))}
-    unchosen = _plain([*model, *(choice for choice in choices if key_of(choice) == "model")])
-    config |= _changes(own, unchosen) | {group: own[group] for group in groups & own.keys()}
+        model = [choice for choice in choices if key_of(choice) == "model"]
+        base = unresolved(model)
+    replaced = changes(own, base) | {group: own[group] for group in groups & own.keys()}
+    config |= replaced
+    if "preset" in groups:
+        earlier.warn_of_doubt(config, own)
     typed = [override for override in overrides if override not in choices]
     final = compose_over(config, typed)
-    _require_trusted(OmegaConf.to_container(final), own, typed)  # type: ignore[arg-type]
-    return to_settings(final)
+    config = cast(Config, OmegaConf.to_container(final))
+    _require_trusted(config, own, typed)
+    settings = to_settings(final)
+
+    gone = {*replaced, *groups, "parallel"}
+    kept = [choice for choice in earlier.choices if key_of(choice) not in gone]
+    chosen = [*model, *kept, *(choice for choice in choices if key_of(choice) != "model")]
+    keys = {key for key in earlier.keys if key.split(".")[0] not in gone} | set(map(key_of, typed))
+    return settings, overrides_for(config, chosen, frozenset(keys), usual)

@@ -2,12 +2,12 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from inference.engine.identity import fingerprint
-from inference.errors import InputError, MagiflowWarning, require
+from inference.errors import InputError, MagiflowWarning, require, warn_if
 from inference.media.prompts import Cue
 
 RECORD_FORMAT, RECORD_VERSION = "magiflow.record", 1
@@ -19,7 +19,10 @@ def record_text(record: Mapping[str, Any]) -> str:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """With the fields that a replay reads checked, and present even if an earlier release left them out."""
+    """Return a record in which the fields that a replay reads are checked, and present even if it is an old one.
+
+    `overrides` is None in a record that does not have them.
+    """
     damaged = f"'{path}' is damaged, or is no record. Give the .json file that was written beside a video."
     try:
         require(path.stat().st_size <= MAX_RECORD_BYTES, damaged)
@@ -27,12 +30,15 @@ def read_record(path: Path) -> dict[str, Any]:
         require(record["format"] == RECORD_FORMAT, damaged)
         require(record["version"] <= RECORD_VERSION, f"'{path}' is from a newer magiflow. Upgrade to read it.")
         record = {"weights": {}, "revisions": {}, "input": {}, "from_memory": [], "join": False} | record
+        record = {"overrides": None, "endless": False} | record
+        require(isinstance(record["overrides"], list | None) and isinstance(record["endless"], bool), damaged)
         config, file = record["config"], record["input"]
         texts = [
             *(cue["text"] for cue in record["prompts"]),
             *file.values(),
             *record["revisions"].values(),
             *record["from_memory"],
+            *(record["overrides"] or ()),
         ]
         texts += [record[name] for name in ("image", "video") if name in record]
         tables = (config["model"]["text_encoder"], record["objects"], record["weights"])
@@ -45,6 +51,32 @@ def read_record(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(damaged) from None
     return record
+
+
+def warn_of_idle_edits(record: Mapping[str, Any], replaced: Collection[str]) -> None:
+    """Warn where a record says one thing twice, and the copy that a replay does not read disagrees.
+
+    `replaced` has the keys that the command line sets, and "prompt" if it gives one.
+    """
+    config = record["config"]
+    first_text = record["prompts"][0]["text"] if record["prompts"] else None
+    warn_if(
+        "prompt" not in replaced and record.get("prompt", first_text) != first_text,
+        f'The record\'s top-level "prompt" is not read, and {first_text!r:.80} is used. '
+        'Edit "text" under "prompts" instead, or give the prompt on the command line.',
+    )
+    warn_if(
+        "seed" not in replaced and record.get("seed", config.get("seed")) != config.get("seed"),
+        f'The record\'s top-level "seed" is not read, and {config.get("seed")!r:.80} is used. '
+        'Edit "seed" under "config" instead, or give seed= on the command line.',
+    )
+    seconds, fps, frames = (config.get(key) for key in ("seconds", "fps", "num_frames"))
+    if all(isinstance(number, int | float) for number in (seconds, fps, frames)):
+        warn_if(
+            not {"seconds", "num_frames"} & set(replaced) and abs(seconds * fps - frames) > 1,
+            f'The record\'s "seconds" is not read, and {frames} frames are made. '
+            'Edit "num_frames" instead, or give seconds= on the command line.',
+        )
 
 
 def recorded_cues(record: Mapping[str, Any]) -> list[Cue]:

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from inference import InputError
+from inference import InputError, MagiflowWarning
 from inference.cli.main import main
 from inference.config.compose import compose
-from inference.config.replay import settings_like
+from inference.config.replay import replay
 from inference.evaluation.metrics import psnr
 from inference.media.video import iter_video
 from inference.media.writer import write_video
 from inference.worlds.nano.scenes import MovingScene
+from tests.media.clips import ffmpeg
 
 PROMPT = "a red circle moves right"
 QUICK = ["num_inference_steps=8", "num_frames=12", "device=cpu", "progress=false"]
@@ -31,6 +32,10 @@ def frames_in(folder):
 
 def recorded(*overrides):
     return json.loads(json.dumps(asdict(compose(overrides))))
+
+
+def settings_like(config, overrides):
+    return replay(config, overrides, [])[0]
 
 
 def test_a_saved_call_and_a_command_both_replay_to_the_same_file(nano):
@@ -60,8 +65,80 @@ def test_a_record_of_the_first_release_gives_its_frames(capsys):
         ("model=magi_4.5b_base cache_dir=theirs parallel=context", "", "model=magi_4.5b_base"),
     ],
 )
-def test_overrides_go_on_top_of_the_record(then, now, same_as):
-    assert settings_like(recorded(*then.split()), now.split()) == compose(same_as.split())
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The record's kv method stays")
+def test_overrides_go_on_top_of_a_record_that_has_none(then, now, same_as):
+    settings, overrides = replay(recorded(*then.split()), now.split())
+    assert settings == compose(same_as.split()) == compose(overrides)
+
+
+@pytest.mark.filterwarnings("ignore:.*takes kv.cut")
+@pytest.mark.parametrize(
+    ("then", "now", "same_as"),
+    [
+        ("preset=flowcache kv=window", "preset=none", "kv=window"),
+        ("preset=flowcache kv=window kv.cut=on_entry", "preset=none", "kv=window kv.cut=on_entry"),
+        ("preset=flowcache kv.bits=8 kv.mix_lambda=1", "preset=fast", "preset=fast kv.bits=8"),
+        ("preset=turbo attention=sdpa", "preset=none seconds=1", "attention=sdpa seconds=1"),
+        ("preset=fast reuse=teacache", "preset=none", "reuse=teacache"),
+        ("preset=fast reuse=forecast", "preset=none", "reuse=forecast"),
+        ("reuse=forecast alone_run=false", "preset=none", "reuse=forecast alone_run=false"),
+        ("preset=fast alone_run=false", "preset=none", "alone_run=false"),
+        ("kv=window kv.budget=2", "preset=flowcache", "preset=flowcache"),
+        (
+            "model=longlive kv=window +kv.extra=[1,{a:b}]",
+            "seed=1",
+            "model=longlive kv=window +kv.extra=[1,{a:b}] seed=1",
+        ),
+        ("model=nano_base negative_prompt=it's,${x}", "model=micro_base", "model=micro_base negative_prompt=it's,${x}"),
+    ],
+)
+def test_recorded_overrides_tell_what_was_typed_and_the_new_ones_give_the_new_settings(then, now, same_as):
+    settings, overrides = replay(recorded(*then.split()), now.split(), then.split())
+    assert settings == compose(same_as.split()) == compose(overrides)
+
+
+def test_the_preset_of_a_record_without_overrides_can_still_be_undone_after_a_replay():
+    settings, overrides = replay(recorded("preset=fast", "kv=window", "kv.budget=2"), ["seed=5"])
+    assert overrides == ["model=nano", "preset=fast", "kv=window", "seed=5", "kv.budget=2"]
+    assert replay(asdict(settings), ["preset=none"], overrides)[0] == compose(["kv=window", "kv.budget=2", "seed=5"])
+
+
+@pytest.mark.parametrize("overrides", [None, [], ["preset=theirs"]])
+def test_a_preset_that_cannot_be_told_gives_a_warning(overrides):
+    with pytest.warns(MagiflowWarning, match="reuse method stays.*give reuse="):
+        replay(recorded("reuse=flowcache"), ["preset=none"], overrides)
+
+
+def test_a_records_overrides_are_never_composed():
+    Path("theirs.yaml").write_text("not: [yaml")
+    odd = ["hydra.searchpath=[pkg://nowhere]", "kv=../theirs", "reuse._target_=builtins.print", "seed=${oc.env:HOME}"]
+    settings, overrides = replay(recorded("preset=fast"), [], ["preset=fast", *odd, "((", ""])
+    assert settings == compose(["preset=fast"]) == compose(overrides)
+    assert not set(odd) & set(overrides)
+
+
+@pytest.mark.parametrize(
+    ("edit", "given", "warning"),
+    [
+        ({"prompt": "a blue square moves up"}, "a red circle moves up", 'Edit "text" under "prompts"'),
+        ({"seed": 9}, "seed=9", 'Edit "seed" under "config"'),
+    ],
+)
+def test_an_edit_that_is_not_read_says_where_to_make_it(edit, given, warning, monkeypatch, capsys):
+    monkeypatch.setattr("inference.cli.generate._generate", lambda *arguments: None)
+    Path("a.json").write_text(json.dumps(json.loads((RELEASED / "draft.mp4.json").read_bytes()) | edit))
+    assert main(["generate", "--like", "a.json"]) == 0
+    assert warning in capsys.readouterr().err
+    assert main(["generate", "--like", "a.json", given]) == 0
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("edit", [{"overrides": "preset=fast"}, {"overrides": [3]}, {"endless": "yes"}])
+def test_damaged_overrides_are_refused(edit, capsys):
+    Path("a.json").write_text(json.dumps(json.loads((RELEASED / "draft.mp4.json").read_bytes()) | edit))
+    assert main(["generate", "--like", "a.json"]) == 2
+    assert "is damaged" in capsys.readouterr().err
 
 
 def test_nothing_in_a_record_is_interpolated():
@@ -112,6 +189,17 @@ def test_join_puts_the_continuation_right_after_the_clip_and_a_replay_notices_ch
     errors = capsys.readouterr().err
     assert "'clip.mp4' has changed" in errors
     assert "vae's weights have changed" in errors
+
+
+def test_a_joined_video_keeps_the_clips_sound_in_step_and_is_silent_after_it():
+    write_video("silent.mp4", MovingScene("red", "circle", "right", 14, 30).draw(24), 24)
+    beep = ["-itsoffset", "0.25", "-f", "lavfi", "-i", "sine=440:d=3"]  # starts late, and outlasts the picture
+    ffmpeg("-i", "silent.mp4", *beep, "-c:v", "copy", "clip.mp4")
+    assert main(["generate", PROMPT, "--video", "clip.mp4", "--join", *QUICK]) == 0
+    samples = np.frombuffer(ffmpeg("-i", "out.mp4", "-f", "f32le", "-ar", "8000", "-").stdout, np.float32)
+    loud = np.flatnonzero(np.abs(samples) > 0.05)
+    np.testing.assert_allclose(np.array([loud[0], loud[-1], len(samples)]) / 8000, [0.25, 1, 1.5], atol=0.025)
+    assert len(list(iter_video("out.mp4"))) == 36
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": "magiflow.record", "version": 1, "config": 3}'])

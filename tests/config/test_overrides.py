@@ -1,9 +1,13 @@
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
+from hydra.core.global_hydra import GlobalHydra
 
 import inference
 from inference import InputError, MagiflowWarning
+from inference.cli.main import main
 from inference.config.compose import compose, instantiate
 from inference.kv.compressor import Native
 from inference.kv.eviction import Evicting
@@ -51,6 +55,7 @@ def test_between_a_preset_and_a_group_the_later_choice_wins(overrides, same_as):
         ("size=0x0", "480p"),
         ("~kv._target_", "has no _target_"),
         ("size=big", "480p"),
+        ("negative_prompt=caf\udce9", "not UTF-8"),
         ("seconds=nan", "above 0"),
         ("fps=1/0", "no frame rate"),
         ("guidance_scale=-1", "0 or more"),
@@ -115,3 +120,39 @@ def test_an_absurd_budget_is_refused():
 def test_a_number_in_quotes_is_that_number():
     assert instantiate(compose(["reuse=forecast", "reuse.damping='0.5'"]).reuse).damping == 0.5
     assert instantiate(compose(["kv.bits='4'", "kv.offload='true'"]).kv) == Native(bits=4, offload=True)
+
+
+@pytest.mark.parametrize("overrides", ["preset=flowcache kv=digest kv.budget=20KiB", "kv=window preset=flowcache"])
+def test_a_key_that_another_method_inherits_from_a_preset_gives_a_warning(overrides):
+    with pytest.warns(MagiflowWarning, match="takes kv.cut=on_entry from preset=flowcache.*Add kv.cut=always"):
+        compose(overrides.split())
+    with warnings.catch_warnings(action="error"):
+        assert compose([*overrides.split(), "kv.cut=on_entry"]).kv["cut"] == "on_entry"
+        assert compose(["preset=flowcache", "kv=importance"]).kv["cut"] == "on_entry"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("kv=window +kv.bugdet=2", "Did you mean budget?"),
+        ("reuse=mine", "Did you mean threshold?"),
+        ("attention=sparse +attention.kep=1", "Did you mean keep?"),
+        ("+model.vae.tile_btch=1", "Did you mean tile_batch?"),
+        ("quant=int4 +quant.group=2", "quant.group"),
+        ("kv=window kv.cut=alwys", "Choose from always"),
+    ],
+)
+def test_the_config_command_refuses_what_a_method_would(overrides, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "reuse").mkdir()
+    (tmp_path / "reuse" / "mine.yaml").write_text("_target_: inference.reuse.drift.TeaCache\ntreshold: 1\n")
+    assert main(["config", *overrides.split()]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert printed.out == ""
+
+
+def test_threads_can_compose_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda seed: compose([f"seed={seed}"]).seed, range(8))) == list(range(8))
+    assert not GlobalHydra.instance().is_initialized()
