@@ -35,7 +35,8 @@ class StemAndHead(nn.Module):
     def condition(self, time: float) -> Tensor:
         """[7, D]: the six rows that modulate each layer, then the one for the head."""
         angles = time * frequencies(self.shape.freq_dim // 2, self.table.device)
-        embedded = self.time_embedding(torch.cat([angles.cos(), angles.sin()]).float()[None])
+        waves = torch.cat([angles.cos(), angles.sin()]).float()[None]
+        embedded = self.time_embedding(waves.to(self.table.device))
         return torch.cat([self.time_projection(embedded).view(6, -1), embedded])
 
     def velocity(self, x: Tensor, condition: Tensor, like: Tensor) -> Tensor:

@@ -6,19 +6,25 @@ from torch import Tensor
 
 
 def frequencies(count: int, device: torch.device) -> Tensor:
-    """Falling from 1 towards 1 / 10000, in fp64, so that angles stay exact however long the video is."""
+    """Return rates that fall from 1 towards 1 / 10000, in fp64, so that angles stay exact however long the video is.
+
+    A Mac's GPU has no fp64, so its rates are on the CPU.
+    """
+    if device.type == "mps":
+        device = torch.device("cpu")
     return 10000 ** -(torch.arange(count, dtype=torch.float64, device=device) / count)
 
 
 def rotary_table(head_size: int, first_frame: int, grid: tuple[int, int, int], device: torch.device) -> Tensor:
-    """[tokens, 1, pairs, cosine and sine] in fp32."""
+    """Return the turn of each token's channel pairs, as [tokens, 1, pairs, cosine and sine] in fp32."""
     side = head_size // 6
     axes = []
     for axis, (start, pairs) in enumerate([(first_frame, head_size // 2 - 2 * side), (0, side), (0, side)]):
-        angles = torch.arange(start, start + grid[axis], device=device)[:, None] * frequencies(pairs, device)
+        rates = frequencies(pairs, device)
+        angles = torch.arange(start, start + grid[axis], device=rates.device)[:, None] * rates
         turns = torch.stack([angles.cos(), angles.sin()], dim=-1).float()
         axes.append(turns[:, None, None].movedim(0, axis).expand(*grid, -1, -1))
-    return rearrange(torch.cat(axes, dim=-2), "f h w pairs two -> (f h w) 1 pairs two")
+    return rearrange(torch.cat(axes, dim=-2), "f h w pairs two -> (f h w) 1 pairs two").to(device)
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:
