@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from math import inf
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from inference.errors import InputError, MagiflowWarning
@@ -14,6 +13,7 @@ from inference.planning.advice import options_that_fit, savings
 from inference.planning.job import Job
 from inference.planning.memory import Memory, estimate_memory, usable
 from inference.planning.work import Work, count_work
+from inference.support.host_memory import host_memory_bytes
 from inference.support.units import gigabytes
 
 
@@ -30,7 +30,7 @@ class Machine(NamedTuple):
 def this_machine(device: torch.device) -> Machine:
     """A GPU that is not CUDA's has no limit of its own: its memory counts as the host's."""
     gpu = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else inf
-    return Machine(gpu, psutil.virtual_memory().total + psutil.swap_memory().total)
+    return Machine(gpu, host_memory_bytes())
 
 
 def ways_to_fit(job: Job, work: Work, machine: Machine) -> str:
