@@ -8,7 +8,6 @@ from inference.config.compose import compose
 from inference.errors import InputError, MagiflowWarning
 from inference.families.magi.upstream import flags_in, magi_overrides, read_flowcache, read_magi_config, unused_settings
 
-RELEASE = Path(__file__).parents[4] / "shared" / "parity" / "release"
 CLEAN = "rel_l1_thresh: 0.01\nwarmup_steps: 5\ndiscard_nearly_clean_chunk: true\n"
 
 
@@ -23,11 +22,11 @@ def config(parity):
     return parity / "cases" / "distill_t2v" / "config.json"
 
 
-@pytest.mark.skipif(not RELEASE.is_dir(), reason="needs MAGI-1's own configs, which are not part of this repository")
 @pytest.mark.parametrize("size", ["4.5B", "24B"])
 @pytest.mark.parametrize("kind", ["base", "distill", "distill_quant"])
-def test_the_released_configs_are_our_model_choices(size, kind):
-    overrides = magi_overrides(RELEASE / f"{size}_{kind}_config.json", flags=["PAD_HQ", "PAD_DURATION"])
+def test_the_released_configs_are_our_model_choices(parity, size, kind):
+    """The stored overrides are what `magi_overrides` made of MAGI-1's six configs, under its scripts' flags."""
+    overrides = json.loads((parity / "release" / "overrides.json").read_text())[f"{size}_{kind}"]
     theirs, ours = (flat(asdict(compose(given))) for given in (overrides, [f"model=magi_{size.lower()}_{kind}"]))
     assert theirs.keys() == ours.keys()
     where = {"model.name", "model.weights", "model.text_encoder.path", "model.vae.path", "model.text_encoder.device"}
