@@ -23,11 +23,11 @@ def anchors(page):
 
 def test_every_link_leads_somewhere():
     broken = []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
     assert broken == []
 
 
