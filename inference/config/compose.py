@@ -1,6 +1,8 @@
 """From Hydra's overrides to typed settings, and from a component's settings to the object."""
 
+import copy
 import difflib
+import functools
 import inspect
 import json
 import os
@@ -93,6 +95,12 @@ def _compose(overrides: Sequence[str], folder: Path | None = None) -> DictConfig
             GlobalHydra.instance().hydra = callers
 
 
+@functools.lru_cache(maxsize=128)
+def _compose_built_in(choices: tuple[str, ...]) -> DictConfig:
+    """Compose configs that ship with magiflow, once: a preset or a replay compares several, at 0.2 s each."""
+    return _compose(choices)
+
+
 def _keys(node: Any, prefix: str = "") -> Iterator[str]:
     for key, value in node.items():
         yield f"{prefix}{key}"
@@ -177,9 +185,19 @@ def composed(overrides: Sequence[str], folder: Path | None = None) -> DictConfig
         if key_of(override) == "negative_prompt":  # a path may hold any bytes
             check_text(override.partition("=")[2], "negative_prompt")
     try:
+        if folder is None and all(map(is_built_in, overrides)):
+            return copy.deepcopy(_compose_built_in(tuple(overrides)))
         return _compose(overrides, folder)
     except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
         raise InputError(_explain(error, overrides)) from error
+    except RecursionError:
+        raise InputError(
+            f"A value in {list(overrides)!s:.200} is nested too deeply, or a config names itself in its defaults."
+        ) from None
+    except (ValueError, OSError) as error:  # Hydra's words for kv=null, and for a file that holds no keys
+        raise InputError(
+            f"Cannot apply {list(overrides)!s:.200}: {error}. `magiflow config --help` lists each group's choices."
+        ) from error
 
 
 def _as_meant(overrides: Sequence[str]) -> list[str]:

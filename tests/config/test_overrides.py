@@ -8,7 +8,7 @@ from hydra.core.global_hydra import GlobalHydra
 import inference
 from inference import InputError, MagiflowWarning
 from inference.cli.main import main
-from inference.config.compose import compose, instantiate
+from inference.config.compose import compose, composed, instantiate
 from inference.kv.compressor import Native
 from inference.kv.eviction import Evicting
 
@@ -56,6 +56,9 @@ def test_between_a_preset_and_a_group_the_later_choice_wins(overrides, same_as):
         ("~kv._target_", "has no _target_"),
         ("size=big", "480p"),
         ("negative_prompt=caf\udce9", "not UTF-8"),
+        ("kv=null", "lists each group's choices"),
+        pytest.param("seed=" + "9" * 5000, "Cannot apply", id="long-number"),
+        pytest.param("+kv.x=" + "[" * 1000 + "]" * 1000, "nested too deeply", id="deep-list"),
         ("seconds=nan", "above 0"),
         ("fps=1/0", "no frame rate"),
         ("guidance_scale=-1", "0 or more"),
@@ -150,6 +153,23 @@ def test_the_config_command_refuses_what_a_method_would(overrides, message, tmp_
     printed = capsys.readouterr()
     assert message in printed.err
     assert printed.out == ""
+
+
+@pytest.mark.parametrize(("text", "message"), [("3", "Cannot apply"), ("defaults: [mine]", "names itself")])
+def test_a_config_that_hydra_cannot_load_is_named(text, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kv").mkdir()
+    (tmp_path / "kv" / "mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=message) as error:
+        compose(["kv=mine"])
+    assert "kv=mine" in str(error.value)
+
+
+def test_built_in_choices_compose_afresh_after_an_edit_or_a_change_of_environment(monkeypatch):
+    composed(["kv=window"]).kv.budget = 7
+    assert compose(["kv=window"]).kv["budget"] == 1
+    monkeypatch.setenv("XDG_CACHE_HOME", "elsewhere")
+    assert compose(["kv=window"]).cache_dir == "elsewhere/magiflow"
 
 
 def test_threads_can_compose_at_once():
