@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -56,6 +57,8 @@ def _show_warning(message: Warning | str, *_: object) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", MagiflowWarning)
         warnings.showwarning = _show_warning  # type: ignore[assignment]  # the documented hook; restored on exit

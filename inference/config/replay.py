@@ -20,7 +20,7 @@ from inference.config.compose import (
 from inference.config.recorded_overrides import Config, Typed, changes, kind_of, overrides_for, unresolved
 from inference.config.released import upgraded
 from inference.core.settings import Settings
-from inference.errors import require
+from inference.errors import require, warn_if
 from inference.support.resources import bundled
 
 
@@ -72,7 +72,10 @@ def replay(
 
     A choice for a group replaces the record's, and so does a preset. `cache_dir` and `parallel` are the user's.
     """
-    keys = {field.name for field in fields(Settings)} - {"cache_dir", "parallel", "seconds", "size"}
+    known = {field.name for field in fields(Settings)}
+    unknown = ", ".join(sorted(recorded.keys() - known))
+    warn_if(unknown, f"The record's config has keys that this magiflow does not know, and ignores: {unknown:.200}.")
+    keys = known - {"cache_dir", "parallel", "seconds", "size"}
     config = escaped(upgraded({key: value for key, value in recorded.items() if key in keys}))
     name = config["model"].get("name")
     model = [f"model={name}"] if name in choices_in("model", bundled("configs")) else []

@@ -1,6 +1,7 @@
 """A record as text, and what a replay reads from one. Importing this does not load torch."""
 
 import json
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,11 +12,21 @@ from inference.errors import InputError, MagiflowWarning, require, warn_if
 from inference.media.prompts import Cue
 
 RECORD_FORMAT, RECORD_VERSION = "magiflow.record", 1
+MAX_DEPTH = 20  # of the containers in a config. OmegaConf overflows the stack on much deeper ones
 MAX_RECORD_BYTES = 2**30
 
 
 def record_text(record: Mapping[str, Any]) -> str:
     return json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+
+
+def _depth(value: Any) -> int:
+    """Return how many containers lie inside one another at the deepest place."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return 0
+    return 1 + max(map(_depth, value), default=0)
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -33,6 +44,7 @@ def read_record(path: Path) -> dict[str, Any]:
         record = {"overrides": None, "endless": False} | record
         require(isinstance(record["overrides"], list | None) and isinstance(record["endless"], bool), damaged)
         config, file = record["config"], record["input"]
+        require(_depth(config) <= MAX_DEPTH, damaged)
         texts = [
             *(cue["text"] for cue in record["prompts"]),
             *file.values(),
@@ -70,6 +82,17 @@ def warn_of_idle_edits(record: Mapping[str, Any], replaced: Collection[str]) -> 
         f'The record\'s top-level "seed" is not read, and {config.get("seed")!r:.80} is used. '
         'Edit "seed" under "config" instead, or give seed= on the command line.',
     )
+    sides = re.fullmatch(r"(\d{1,5})x(\d{1,5})|(\d{1,5})p", str(config.get("size")))
+    width, height = config.get("width"), config.get("height")
+    if sides and isinstance(width, int) and isinstance(height, int):
+        asked = (int(sides[1] or width), int(sides[2] or sides[3]))
+        # Sides are rounded to a multiple of 16, and to at least 32.
+        is_off = any(abs(max(side, 32) - made) > 8 for side, made in zip(asked, (width, height), strict=True))
+        warn_if(
+            is_off and not {"size", "width", "height"} & set(replaced),
+            f'The record\'s "size" is not read, and the video is {width}x{height}. '
+            'Edit "width" and "height" instead, or give size= on the command line.',
+        )
     seconds, fps, frames = (config.get(key) for key in ("seconds", "fps", "num_frames"))
     if all(isinstance(number, int | float) for number in (seconds, fps, frames)):
         warn_if(

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -188,8 +189,14 @@ def _warn_of_another_format(path: str | os.PathLike, lines: list[str]) -> None:
 
 
 def _parsed(text: str, place: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            require(count == 1, f"{place} has the key {key!r:.40} {count} times in one object. Keep one.")
+        return dict(pairs)
+
     try:
-        return json.loads(text, parse_int=float)  # Python refuses to read or convert a very long whole number
+        # Whole numbers are read as floats, because Python refuses to convert a very long one.
+        return json.loads(text, parse_int=float, object_pairs_hook=without_repeats)
     except RecursionError:
         fault = "its brackets are nested too deeply"
     except json.JSONDecodeError as error:

@@ -36,6 +36,12 @@ def test_the_prompt_is_intact_in_the_record(tmp_path, capsys, prompt):
     assert "warning: This model does not know" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("prompt", ["a fox \ud83d", "caf\udce9"])
+def test_half_an_emoji_or_a_stray_byte_is_one_line(prompt, capsys):
+    assert main(["generate", prompt]) == 2
+    assert "half an emoji or a byte that is not UTF-8" in capsys.readouterr().err
+
+
 def test_awkward_names_are_file_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     clip = MovingScene("red", "circle", "right", 14, 30).draw(20)

@@ -134,8 +134,33 @@ def test_an_edit_that_is_not_read_says_where_to_make_it(edit, given, warning, mo
     assert "warning" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("edit", [{"overrides": "preset=fast"}, {"overrides": [3]}, {"endless": "yes"}])
-def test_damaged_overrides_are_refused(edit, capsys):
+@pytest.mark.parametrize(
+    ("edit", "warning"),
+    [
+        ({"size": "96x32"}, '"size" is not read'),
+        ({"size": "480p"}, '"size" is not read'),
+        ({"seconds": 9}, '"seconds" is not read'),
+        ({"sed": 4}, "ignores: sed"),
+        ({"size": "70x20", "width": 64, "height": 32}, ""),
+    ],
+)
+def test_an_edit_of_the_config_that_is_not_read_gives_a_warning(edit, warning, monkeypatch, capsys):
+    monkeypatch.setattr("inference.cli.generate._generate", lambda *arguments: None)
+    record = json.loads((RELEASED / "draft.mp4.json").read_bytes())
+    Path("a.json").write_text(json.dumps(record | {"config": record["config"] | edit}))
+    assert main(["generate", "--like", "a.json"]) == 0
+    printed = capsys.readouterr().err
+    assert warning in printed
+    assert bool(printed) == bool(warning)
+
+
+DEEP = {"model": {"text_encoder": {}}, "kv": json.loads("[" * 200 + "]" * 200)}
+
+
+@pytest.mark.parametrize(
+    "edit", [{"overrides": "preset=fast"}, {"overrides": [3]}, {"endless": "yes"}, {"config": DEEP}]
+)
+def test_damaged_fields_are_refused(edit, capsys):
     Path("a.json").write_text(json.dumps(json.loads((RELEASED / "draft.mp4.json").read_bytes()) | edit))
     assert main(["generate", "--like", "a.json"]) == 2
     assert "is damaged" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import io
 import os
 import shlex
 import subprocess
@@ -26,3 +27,11 @@ def test_a_closed_pipe_is_silent():
     done = subprocess.run([sys.executable, "-m", "inference", "config"], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_name_that_the_terminal_cannot_show_is_no_error(tmp_path, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    quick = ["num_frames=4", "num_inference_steps=4", "device=cpu"]
+    assert main(["generate", "a red circle moves right", "-o", str(tmp_path / "café.mp4"), *quick]) == 0
+    assert rb"caf\xe9.mp4: 4 frames" in terminal.buffer.getvalue()

@@ -188,6 +188,7 @@ def test_a_prompt_that_cannot_name_a_file_is_refused(prompt, message):
         ("a.jsonl", '{"prompt": [[0, "a"], [0, "b"]]}', "0 s is not after 0 s"),
         ("a.jsonl", '{"prompt": [[0, "a"], [true, "b"]]}', "pairs"),
         ("a.jsonl", '{"prompt": ["a", "b"]}', "for equal turns"),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1 has the key 'prompt' 2 times"),
         ("a.jsonl", '{"prompt": []}', "pairs"),
         ("a.jsonl", '{"prompts": "a"}', "not a list of texts"),
         ("a.jsonl", '{"prompts": ["a"], "prompt": "a"}', "Keep one"),
