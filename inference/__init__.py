@@ -14,9 +14,9 @@ __path__ = [*__path__, os.path.join(__path__[0], "released")]  # the import path
 
 
 def load(*overrides: str, **components: Any) -> "Pipeline":
-    """A pipeline from the command line's overrides.
+    """Return a pipeline made from the command line's overrides.
 
-    `reuse`, `kv`, `text_encoder`, `vae` and `denoiser` can be given as objects, in place of their configs.
+    `reuse`, `kv`, `attention`, `text_encoder`, `vae` and `denoiser` can be given as objects, in place of their configs.
     """
     from inference.config.compose import compose
 
@@ -33,7 +33,7 @@ def load_magi_config(
     flowcache: Mapping[str, Any] | None = None,
     overrides: Sequence[str] = (),
 ) -> "Pipeline":
-    """A pipeline from MAGI-1's JSON config, its environment flags that are on, and FlowCache's settings."""
+    """Return a pipeline made from MAGI-1's JSON config, its environment flags that are on, and FlowCache's settings."""
     from inference.families.magi.upstream import magi_overrides
 
     return load(*magi_overrides(path, special_tokens, flags, flowcache), *overrides)

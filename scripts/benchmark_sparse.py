@@ -11,9 +11,9 @@ import torch
 from inference.attention.dense import auto_attention
 from inference.attention.sparse import Sparse
 from inference.config.compose import compose
+from inference.core.components import Site
 from inference.core.cost import Tally
 from inference.core.run import KV
-from inference.core.site import Site
 from inference.parallel.devices import choose_device
 from scripts.timing import add_timer, arguments, print_table, seconds
 

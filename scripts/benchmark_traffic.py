@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from inference.config.compose import compose
-from inference.core.dit import Batch, LayeredDiT
-from inference.engine.compiling import fuse
+from inference.core.dit import Batch, LayeredDiT, with_runner
 from inference.families.magi.tiling import TiledVAE
 from inference.families.magi.vae import VaeShape, ViTVAE
-from inference.planning.job import job_for
+from inference.job import job_for
 from inference.planning.weights import vae_footprint
 from inference.planning.work import count_work
 from scripts.fake_cuda.card import Card, fake_pipeline, pretend
@@ -50,7 +49,7 @@ def layer_traffic(card: Card, overrides: Sequence[str], compiled: bool) -> Traff
     for _ in range(geometry.chunks_in_flight):
         sampler.advance()
     if compiled:
-        fuse((module for module in dit.fusable() if module in set(layer.modules())), fusion)
+        layer = dit.layers[1] = with_runner(layer, fusion)
     spent: list[tuple[int, int]] = []
 
     def counted(batches: list[Batch]) -> Any:
@@ -78,7 +77,8 @@ def decoder_traffic(card: Card, compiled: bool, depth: int = 1) -> tuple[float, 
     network.decoder.to = lambda device: network.decoder  # type: ignore[assignment, method-assign, misc]
     vae._loaded.append(network)
     fusion = FakeFusion(card, watch)
-    fuse(vae.fusable(), fusion if compiled else None)
+    if compiled:
+        vae = vae.compiled(fusion)
     with torch.inference_mode(), watch:
         vae.decode_values(torch.empty(16, 6, 90, 90, device="cuda:0"))
     return watch.moved.total(), fusion.graphs

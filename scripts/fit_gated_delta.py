@@ -20,6 +20,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import inference
+from inference.core.components import Denoiser
 from inference.core.run import KV, Caption, Positions, Route, Run
 from inference.core.settings import Settings
 from inference.engine.pipeline import Pipeline
@@ -29,6 +30,7 @@ from inference.kv.cache import KVCache
 from inference.kv.compressor import Full
 from inference.kv.gated_delta import FoldingHistory, GatedDelta, Parameters, write_parameters
 from inference.kv.history import Arrival
+from inference.kv.store import KVStore
 from inference.media.prompts import read_prompts
 from inference.worlds.nano.recall import RECALL_OVERRIDES, RecallClip
 from inference.worlds.nano.scenes import moving_captions
@@ -48,14 +50,14 @@ class Example:
 
 
 @dataclass(repr=False)
-class Recorder:
+class Recorder(Denoiser):
     """A denoiser that notes the prompted runs of the newest chunk, and the cache that they read."""
 
     dit: MagiDiT
     runs: list[Run] = field(default_factory=list)
 
     def __call__(self, runs: Sequence[Run], cache: Any) -> list[Tensor | None]:
-        self.cache: KVCache = cache
+        self.cache: KVCache = cache.inner
         self.runs += [run for run in runs if run.route.kind == "text" and run.needs_velocity]
         newest = max((run.route.chunk for run in self.runs), default=0)
         self.runs = [run for run in self.runs if run.route.chunk == newest]
@@ -87,7 +89,7 @@ def record(pipe: Pipeline, dit: MagiDiT, arguments: dict[str, Any]) -> Example:
         velocities = [cast(Tensor, dit([run], recorder.cache)[0]).to(host) for run in runs]
     history = [
         [KV(kv.keys.to(host, copy=True), kv.values.to(host, copy=True)) for kv in layer.read(runs[0].route.history)]
-        for layer in recorder.cache.history
+        for layer in recorder.cache.store.history
     ]
     return Example(history, [_copy(run, host) for run in runs], velocities)
 
@@ -96,10 +98,12 @@ def loss_of(
     example: Example, chosen: list[int], dit: MagiDiT, layers: list[Parameters], budget: float, settings: Settings
 ) -> Tensor:
     """The error in the clean latent that a run predicts, which is (1 - t) times that in its velocity."""
-    device, cache = layers[0].out_proj.device, KVCache(Full(), settings)
+    device, cache = layers[0].out_proj.device, KVCache(KVStore(Full(), settings))
     method = GatedDelta(budget=budget, cut="on_entry")  # one cut at the end folds the same tokens as many cuts
-    cache.history = [FoldingHistory(method, layer, settings, parameters) for layer, parameters in enumerate(layers)]
-    for history, chunks in zip(cache.history, example.history, strict=True):
+    cache.store.history = [
+        FoldingHistory(method, layer, settings, parameters) for layer, parameters in enumerate(layers)
+    ]
+    for history, chunks in zip(cache.store.history, example.history, strict=True):
         for chunk, kv in enumerate(chunks):
             history.add(chunk, KV(kv.keys.to(device), kv.values.to(device)), Arrival(entering=chunk == len(chunks) - 1))
     runs = [_copy(example.runs[index], device) for index in chosen]

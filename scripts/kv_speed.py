@@ -27,6 +27,7 @@ from inference.kv.history import Arrival
 from inference.kv.importance import Importance
 from inference.kv.merge import Merge
 from inference.kv.novelty import Novelty
+from inference.kv.store import KVStore
 from inference.kv.window import Window
 from scripts.timing import Timer, add_timer, arguments, print_table, random_pipeline, random_prompt, seconds
 
@@ -50,7 +51,7 @@ def _layer_seconds(overrides: list[str], timer: Timer) -> float:
         latent = torch.randn(LATENT_CHANNELS, frames, rows // SPACE_FACTOR, columns // SPACE_FACTOR)
         caption = Caption(random_prompt(settings.geometry.text_channels)[0])
         run = Run(Route(0, "alone"), latent, 0.5, 32.0, caption, True, Positions(0))
-        return seconds(lambda: dit([run], KVCache(Full(), settings)), timer)
+        return seconds(lambda: dit([run], KVCache(KVStore(Full(), settings))), timer)
 
 
 def measure_cut(method: Evicting, settings: Settings, timer: Timer) -> tuple[float, int]:

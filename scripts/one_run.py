@@ -8,9 +8,10 @@ from torch import nn
 from inference.core.run import KV, Caption, Positions, Route, Run
 from inference.core.settings import Settings
 from inference.families.magi.dit import MagiDiT
-from inference.kv.cache import KVCache
+from inference.kv.cache import CountingCache, KVCache
 from inference.kv.compressor import Native
 from inference.kv.history import Arrival
+from inference.kv.store import KVStore
 from scripts.timing import random_prompt
 
 
@@ -29,8 +30,9 @@ class OneRun:
     @torch.inference_mode()
     def through(self, layer: nn.Module) -> int:
         """Norms, rotary, both attentions, gating and linears of a first layer. Returns their FLOPs."""
-        cache = KVCache(Native(), self.settings)
+        cache = KVCache(KVStore(Native(), self.settings))
         for chunk, kv in enumerate(self.history):
-            cache.history[0].add(chunk, kv, Arrival())
-        layer([copy.copy(self.batch)], cache, self.attention)
-        return cache.cost.total_flops(cache.tally)
+            cache.store.history[0].add(chunk, kv, Arrival())
+        cost, tally = self.settings.family.cost, cache.store.tally
+        layer([copy.copy(self.batch)], CountingCache(cache, cost, tally), self.attention)
+        return cost.total_flops(tally)

@@ -20,7 +20,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 import inference
-from inference.core.run import KV, Attention, Cache, Denoiser, Heads, Run
+from inference.core.components import Denoiser
+from inference.core.run import KV, Attention, Cache, Heads, Run
 from inference.engine.output import Output
 from inference.engine.pipeline import Pipeline
 from inference.worlds.micro import recall as micro

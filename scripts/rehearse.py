@@ -24,7 +24,7 @@ import torch
 import inference
 from inference.config.compose import compose, instantiate, quoted
 from inference.families.magi.vae import VaeShape
-from inference.planning.job import job_for, on_device
+from inference.job import job_for, on_device
 from inference.planning.memory import estimate_memory, unpageable
 from inference.planning.timing import estimate_time
 from inference.planning.weights import vae_footprint
@@ -71,7 +71,7 @@ def predicted_and_measured(overrides: Sequence[str], timer: Timer) -> tuple[floa
     pipe, rows = inference.load(*overrides), random_prompt(job.settings.geometry.text_channels)
     warm = pipe.stream(prompt_embeds=rows)
     warm.sampler.advance()
-    warm.decode(warm.sampler.noise.for_chunk(0))
+    warm.decode(warm.sampler.inputs.noise.for_chunk(0))
     generation = pipe.stream(prompt_embeds=rows)
     return estimate_time(job, speed.rates).total, seconds(lambda: list(generation), timer)
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from inference.engine.compiling import Fusion
+
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:FlowCache starved")]
 
 CASES = sorted(path.name for path in (Path(__file__).parent / "data/parity/cases").iterdir())
@@ -51,7 +53,10 @@ def test_wan_makes_the_cpus_frames(small_wan):
 
 def test_auto_compiles_without_a_word(monkeypatch, check, recwarn):
     monkeypatch.setattr("inference.planning.fusing.REPAYS_FROM_BYTES", 0)
-    assert all(module.fusion for module in check("distill_t2v").denoiser.fusable())
+    compiled, run = [], Fusion.run
+    monkeypatch.setattr(Fusion, "run", lambda *given: compiled.append(given[1]) or run(*given))
+    check("distill_t2v")
+    assert compiled
     assert not [one for one in recwarn if "without compiled kernels" in str(one.message)]
 
 

@@ -7,8 +7,8 @@ from types import ModuleType
 import pytest
 import torch
 
+from inference.core.components import Site
 from inference.core.geometry import Geometry
-from inference.core.site import Site
 from inference.kv.eviction import Candidates
 from inference.reuse.policy import Clock, Flight, Probe, Window
 

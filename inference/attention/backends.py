@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from inference.attention.dense import auto_attention, sdpa_attention
+from inference.core.components import AttentionBackend
 from inference.core.run import KV, Attention
 
 
-class Auto:
+class Auto(AttentionBackend):
     """The fastest exact kernel for the device and the size."""
 
     reads_in_place = True

@@ -1,12 +1,18 @@
 """Whether the chosen attention back end can serve a run, from what it declares."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch.nn.attention import SDPBackend
 
 from inference.attention.backends import Auto
 from inference.attention.dense import sdpa_attention
+from inference.core.components import AttentionBackend, adapt
 from inference.errors import require
 from inference.kernels.products import multiplies_bf16
+
+if TYPE_CHECKING:
+    from inference.kv.compressor import KVCompressor
 
 
 def kernel_name(attention: object, device: torch.device, dtype: str) -> str:
@@ -23,11 +29,13 @@ def kernel_name(attention: object, device: torch.device, dtype: str) -> str:
     return f"SDPA's {SDPBackend(torch._fused_sdp_choice(heads, heads, heads)).name.lower()} in {working}"
 
 
-def check_attention(attention: object, kv: object, dtype: str, device: torch.device) -> None:
-    """Needs no weights."""
-    name, least = type(attention).__name__, getattr(attention, "least_generation", None)
+def check_attention(attention: object, kv: "KVCompressor", dtype: str, device: torch.device) -> None:
+    """Refuse an attention that cannot serve this kv method, dtype or device. No weights are needed."""
+    require(callable(attention), f"attention={attention!r} must be a callable that takes (queries, blocks).")
+    declared = adapt(attention, AttentionBackend)
+    name, least = type(attention).__name__, declared.least_generation
     require(
-        getattr(attention, "takes_bias", True) or not getattr(kv, "adds_bias", False),
+        declared.takes_bias or not kv.adds_bias,
         f"The kv method {type(kv).__name__} adds a bias to the logits, which {name} cannot take. "
         "Use attention=auto, or another kv=.",
     )

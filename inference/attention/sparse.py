@@ -14,10 +14,10 @@ from torch import Tensor
 from inference.attention.dense import auto_attention, join
 from inference.attention.partial import Part, attend_part, combined
 from inference.attention.tiles import joined_positions, tile_order
+from inference.core.components import Site
 from inference.core.cost import FP32
 from inference.core.geometry import Geometry
 from inference.core.run import KV
-from inference.core.site import Site
 from inference.errors import require, require_whole
 
 GATHERED_VALUES = 1 << 22

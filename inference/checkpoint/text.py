@@ -19,6 +19,7 @@ from inference.checkpoint.entries import EntrySource, file_version
 from inference.checkpoint.files import read_json
 from inference.checkpoint.locate import is_remote
 from inference.checkpoint.t5 import LoadedT5, check_encoder, encoder_entries
+from inference.core.components import TextEncoder
 from inference.core.settings import DTYPES, Settings
 from inference.errors import MagiflowWarning, require, require_choice
 
@@ -28,7 +29,7 @@ CACHE_FOLDER = "prompts-v2"
 SAVED_NAMES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
 
 
-class CachedEncoder:
+class CachedEncoder(TextEncoder):
     """A `TextEncoder` around one of transformers' encoders. Local files are checked at once.
 
     Prompts' rows are kept in memory and under `cache_dir`. The model is freed after each call, unless `keep_loaded`

@@ -22,9 +22,9 @@ from inference.media.video import read_video_end
 from inference.media.writer import check_writable, record_path
 
 if TYPE_CHECKING:
-    from inference.engine.generation import Generation
     from inference.engine.pipeline import Pipeline
-    from inference.engine.request import Request
+    from inference.engine.session import Session
+    from inference.job import Job
 
 MAX_SEEDS = 10_000
 
@@ -94,7 +94,7 @@ def _plays_to_its_end(path: Path) -> bool:
     return True
 
 
-def _is_finished(video: Video, pipe: "Pipeline", request: "Request") -> bool:
+def _is_finished(video: Video, pipe: "Pipeline", job: "Job") -> bool:
     """Return whether the video is there and whole. One that may be from another run is neither taken nor replaced."""
     if not video.path.exists():
         return False
@@ -107,8 +107,8 @@ def _is_finished(video: Video, pipe: "Pipeline", request: "Request") -> bool:
         return False
     seed = record["config"].get("seed") if video.seed < 0 else video.seed
     then = upgraded(record["config"]) | {"weights": record["weights"], "inputs": record["input"].get("fingerprint")}
-    now = asdict(replace(request.settings, seed=seed))
-    now |= {"weights": pipe.weights(request), "inputs": request.sources.get("input", {}).get("fingerprint")}
+    now = asdict(replace(job.settings, seed=seed))
+    now |= {"weights": pipe.weights(job), "inputs": job.given.sources.get("input", {}).get("fingerprint")}
     changed = list(differences(then, now))
     if tuple(recorded_cues(record)) != video.shot.cues:
         changed.insert(0, "the prompt differs")
@@ -124,16 +124,16 @@ def _missing(videos: Sequence[Video], pipe: "Pipeline") -> tuple[list[Video], li
     missing, texts = [], []
     for number, (shot, its_videos) in enumerate(by_shot.items(), start=1):
         try:
-            request = pipe.check(**shot.arguments)
+            job = pipe.check(**shot.arguments)
         except InputError as error:
             raise InputError(f"Entry {number}, {shot.prompt[:40]!r}: {error}") from None
-        unfinished = [video for video in its_videos if not pipe.parallel.agree(_is_finished(video, pipe, request))]
+        unfinished = [video for video in its_videos if not pipe.parallel.agree(_is_finished(video, pipe, job))]
         missing += unfinished
-        texts += request.texts if unfinished else []
+        texts += job.given.texts if unfinished else []
     return missing, texts
 
 
-def _stream(video: Video, pipe: "Pipeline") -> "Generation":
+def _stream(video: Video, pipe: "Pipeline") -> "Session":
     return pipe.stream(resume=state_folder(video.path), seed=video.seed, **video.shot.arguments)
 
 

@@ -79,7 +79,7 @@ def _write(path: Path, comments: Sequence[str], config: dict[str, Any], note: st
 def _search(args: argparse.Namespace, pipe: "Pipeline", prompts: Sequence[str], described: str) -> None:
     from inference.config.compose import compose, instantiate
     from inference.evaluation.plan_search import Trial, cheapest_plan, cheapest_sparse
-    from inference.planning.job import Job
+    from inference.job import Job
     from inference.planning.work import count_work
 
     settings = pipe.settings
@@ -99,7 +99,7 @@ def _search(args: argparse.Namespace, pipe: "Pipeline", prompts: Sequence[str], 
 
     plan = cheapest_plan(measure, args.psnr, stages, stage_steps)
     sparse = plan, 1.0
-    if getattr(pipe.denoiser, "attends_through_cache", True):
+    if pipe.denoiser.attends_through_cache:
         sparse = cheapest_sparse(plan, stage_steps, flops, lambda *both: measure(*both)[1] >= args.psnr)
 
     trial, steps = Trial(pipe, prompts, settings.seed + len(prompts)), settings.model.accepted_steps(sum(plan))
@@ -139,7 +139,7 @@ def _allocate(args: argparse.Namespace, pipe: "Pipeline", prompts: Sequence[str]
 
 
 def run(args: argparse.Namespace) -> None:
-    from inference.config.compose import compose, target_of
+    from inference.config.compose import compose
     from inference.media.prompts import read_prompts
 
     if not args.layers:
@@ -160,7 +160,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         skips = pipe.reuse.skips_steps or pipe.reuse.skippable_layers(settings.geometry.layers)
         require(not skips, "calibrate chooses the reuse policy. Leave out reuse= and preset=.")
-        require(not hasattr(target_of(settings.attention), "pairs"), "calibrate chooses attention.keep. Leave it out.")
+        require(pipe.check(prompts[0]).attention.pairs is None, "calibrate chooses attention.keep. Leave it out.")
         pipe.variant(*_forecast([1] * settings.geometry.chunks_in_flight)).check(prompts[0])
     for prompt in prompts:
         pipe.check(prompt)

@@ -11,8 +11,8 @@ from inference.errors import MagiflowWarning, require
 
 if TYPE_CHECKING:
     from inference.core.settings import Settings
-    from inference.engine.generation import Generation
-    from inference.engine.request import Prompt
+    from inference.engine.session import Session
+    from inference.job import Prompt
 
 OVERRIDE = re.compile(r"\+*[a-z_][\w.]*=\S*|negative_prompt=.*|~[a-z_][\w.]*", re.DOTALL)
 NO_PROMPT = 'The prompt is missing. Put it before the overrides: magiflow generate "a red circle moves right".'
@@ -99,7 +99,7 @@ def _generate(
     join: bool,
     inputs: Mapping[str, Any],
     recorded_weights: Mapping[str, str],
-) -> "Generation":
+) -> "Session":
     from inference.cli.writing import claim, say, state_folder, write
     from inference.engine.identity import differences
     from inference.media.writer import check_writable
@@ -118,21 +118,21 @@ def _generate(
         )
         from inference.engine.pipeline import Pipeline
 
-        generation = Pipeline(settings, overrides=overrides).stream(prompt, resume=state, **inputs)
-        for change in differences(recorded_weights, generation.weights, "weights"):
+        session = Pipeline(settings, overrides=overrides).stream(prompt, resume=state, **inputs)
+        for change in differences(recorded_weights, session.stages.weights, "weights"):
             warnings.warn(f"Since the record, {change}.", MagiflowWarning, stacklevel=2)
         try:
-            write(generation, output, inputs["video"] if join else None)
+            write(session, output, inputs["video"] if join else None)
         except BaseException:
             if state.exists():
                 say("Repeat the command with --resume to carry on.")
             raise
-    return generation
+    return session
 
 
 def generate(
     prompt: "Prompt", output: Path, overrides: Sequence[str], resume: bool = False, join: bool = False, **inputs: Any
-) -> "Generation":
+) -> "Session":
     """Stream a video into `output`, with its record beside it. `inputs` are `image` and `video`."""
     from inference.config.compose import compose
 

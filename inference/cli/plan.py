@@ -61,9 +61,9 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
+    from inference.job import Job, job_for, on_device
     from inference.parallel.devices import choose_device, why_no_gpu
     from inference.planning.check import Machine, this_machine
-    from inference.planning.job import Job, job_for, on_device
     from inference.planning.report import describe
 
     machine, on_card = None, settings.device.startswith(("auto", "cuda"))

@@ -16,7 +16,7 @@ from inference.media.video import iter_clip, read_sound
 from inference.media.writer import Writer, open_writer
 
 if TYPE_CHECKING:
-    from inference.engine.generation import Generation
+    from inference.engine.session import Session
 
 
 def is_first_rank() -> bool:
@@ -36,8 +36,8 @@ def state_folder(output: Path) -> Path:
     return output.with_name(output.name + ".resume")
 
 
-def _write_clip(writer: Writer, generation: "Generation", clip: Path) -> None:
-    settings = generation.request.settings
+def _write_clip(writer: Writer, session: "Session", clip: Path) -> None:
+    settings = session.job.settings
     if writer.path.suffix.lower() == ".mp4":
         writer.sound = read_sound(clip, settings.fps)
     frames = iter_clip(clip, settings.height, settings.width, settings.fps, settings.fit)
@@ -45,32 +45,32 @@ def _write_clip(writer: Writer, generation: "Generation", clip: Path) -> None:
         writer.write(np.stack(chunk))
 
 
-def _write(generation: "Generation", output: Path, joined: Path | None) -> None:
-    settings = generation.request.settings
+def _write(session: "Session", output: Path, joined: Path | None) -> None:
+    settings = session.job.settings
     writer = open_writer(output, settings.fps, settings.geometry.chunk_pixel_frames)
     try:
         with writer:
             if joined is not None:
-                _write_clip(writer, generation, joined)
-            for frames in generation:
+                _write_clip(writer, session, joined)
+            for frames in session:
                 writer.write(frames)
-            writer.record = record_text(generation.record | ({"join": True} if joined else {}))
+            writer.record = record_text(session.record | ({"join": True} if joined else {}))
     except BaseException:
         if writer.frames_written:
             say(f"The first {writer.frames_written} frames are in {writer.partial_path}.")
         raise
-    stats = generation.stats
+    stats = session.stats
     print(f"{output}: {writer.frames_written} frames, {stats['chunk_runs']:g} chunk runs, {stats['seconds']:.1f} s")
 
 
-def write(generation: "Generation", output: Path, joined: Path | None = None) -> None:
+def write(session: "Session", output: Path, joined: Path | None = None) -> None:
     """`joined` is a clip to put first. Every rank calls this, and the first writes."""
-    for note in chosen(generation.request.settings):
+    for note in chosen(session.job.settings):
         say(f"note: {note}")
-    if generation.resume is None or generation.resume.rank == 0:
-        _write(generation, output, joined)
+    if session.resume is None or session.resume.rank == 0:
+        _write(session, output, joined)
     else:
-        for _ in generation:
+        for _ in session:
             pass
-    if generation.resume is not None:
-        generation.resume.discard()
+    if session.resume is not None:
+        session.resume.discard()

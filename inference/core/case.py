@@ -9,16 +9,16 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class CheckCase:
-    """Its files ship with the package. It runs with the user's device, dtype, quant, attention, compile and offload."""
+    """A case's files ship with the package. It runs with the user's device, precision and methods."""
 
     name: str
     overrides: tuple[str, ...]
-    """What selects its small model and its sizes."""
+    """The overrides that select its small model and its sizes."""
     arguments: Mapping[str, Any]
-    """The call's, with `prompt_embeds` and the noise, so that it needs no text encoder and draws nothing."""
+    """The call's arguments. They include `prompt_embeds` and the noise, so nothing is encoded or drawn."""
     latents: Tensor
     """The exact result, in fp32."""
     tolerances: Mapping[str, float]
     """The most relative error of a right machine, for float32, bfloat16, fp8, int8 and int4."""
     frames: Tensor | None = None
-    """Bytes [frames, height, width, 3] that the first chunk of `latents` decodes to, if it has a VAE."""
+    """The bytes [frames, height, width, 3] that the first chunk of `latents` decodes to, if it has a VAE."""

@@ -16,11 +16,17 @@ class Tally:
 
     chunk_runs: float = 0.0
     flops: int = 0
-    """All but self-attention's."""
+    """The FLOPs of everything but self-attention."""
     attended_pairs: int = 0
     """Self-attention's pairs of a query token and a key token, summed over layers and runs."""
     computed_steps: dict[int, list[int]] = field(default_factory=dict)
     starved_chunks: list[int] = field(default_factory=list)
+
+    def forget_chunk(self, chunk: int) -> None:
+        """Drop a chunk from the stats that are kept by chunk. The totals still count it."""
+        self.computed_steps.pop(chunk, None)
+        if chunk in self.starved_chunks:
+            self.starved_chunks.remove(chunk)
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Cost:
 
     @property
     def weights_before_attention(self) -> int:
-        """Of a layer's large linears."""
+        """The number of weights in the large linears that come before a layer's attention."""
         g = self.geometry
         return g.width * (g.heads + 2 * g.kv_heads) * g.head_size
 
@@ -42,26 +48,29 @@ class Cost:
 
     @property
     def mlp_outputs(self) -> int:
-        """Of the MLP's first linear."""
+        """The number of outputs of the MLP's first linear."""
         return self.geometry.mlp_width
 
     def caption_rows(self, kind: str, prompt_rows: int) -> int:
-        """What a run of this kind attends to, for a prompt of so many rows."""
+        """Return the caption rows that a run of this kind attends to, for a prompt of so many rows."""
         return prompt_rows
 
     def linear_flops(self, tokens: int, whole: bool = True) -> int:
-        """For one layer. A run made for its K/V alone does not go through the whole of the last."""
-        return 2 * tokens * (self.weights_before_attention + whole * self.weights_after_attention)
+        """Return one layer's FLOPs in linears. A run made for its K/V alone skips most of the last layer."""
+        weights = self.weights_before_attention
+        if whole:
+            weights += self.weights_after_attention
+        return 2 * tokens * weights
 
     def attention_flops(self, pairs: int) -> int:
-        """For so many pairs of a query token and a key token."""
+        """Return the FLOPs of attention over so many pairs of a query token and a key token."""
         return 4 * self.geometry.heads * self.geometry.head_size * pairs
 
     def total_flops(self, tally: Tally) -> int:
         return tally.flops + self.attention_flops(tally.attended_pairs)
 
     def layer_bytes(self, tokens: int, runs: int, attention: float, linear: Callable[[int], int]) -> float:
-        """The most that a layer's temporaries take, for a step of so many runs of so many tokens each.
+        """Return the most bytes that a layer's temporaries take, for a step of so many runs of so many tokens each.
 
         `attention` is what attention needs besides, and `linear(tokens)` what a quantised linear does.
         """
@@ -70,11 +79,11 @@ class Cost:
         return max(attending, tokens * 2 * (g.mlp_width + g.width) * g.itemsize + linear(tokens))
 
     def captions_held(self, chunks: int, prompt_rows: int) -> int:
-        """The rows whose K/V are kept while so many chunks are in flight."""
+        """Return the number of caption rows whose K/V are kept while so many chunks are in flight."""
         return self.caption_rows("text", prompt_rows)
 
     def table_bytes(self, chunks: int, prompt_rows: int) -> int:
-        """What stays between steps for the chunks in flight: latents, rotary tables and the captions' K/V."""
+        """Return the bytes that stay between steps: the latents in flight, rotary tables and the captions' K/V."""
         g = self.geometry
         chunks = min(chunks, g.chunks_in_flight + 1)
         per_token = 2 * g.head_size + LATENTS_PER_CHUNK * g.latent_channels * g.patch_size**2

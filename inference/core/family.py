@@ -1,32 +1,66 @@
 """What a model family gives the engine. docs/methods.md shows how to write one."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from inference.core.case import CheckCase
+from inference.core.components import Denoiser
 from inference.core.cost import Cost
 from inference.core.layout import Layout, TensorSource
-from inference.core.noise import Noise
-from inference.core.run import Denoiser, Flight, Route, Run
+from inference.core.run import Flight, Route, Run
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.errors import InputError, require
 from inference.support.remote import Remote
 
+Prompts = Sequence[tuple[int, Tensor]]
+"""Each prompt's first chunk and its rows [tokens, text channels], in order."""
+
+
+def prompt_at(prompts: Prompts, chunk: int) -> tuple[int, Tensor]:
+    """Return the first chunk and the rows of the prompt that holds for a chunk. A prefix takes the first prompt."""
+    begun = bisect_right(prompts, chunk, key=lambda prompt: prompt[0])
+    return prompts[max(0, begun - 1)]
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The source of each chunk's starting noise."""
+
+    seed: int
+    shape: tuple[int, int, int, int]
+    """The shape of one chunk's latent."""
+    device: torch.device
+    whole: Tensor | None = None
+    """The noise of all the chunks, if the caller supplies it."""
+    first_chunk: int = 0
+    """The chunk with which `whole` starts."""
+
+    def for_chunk(self, chunk: int) -> Tensor:
+        """Draw a chunk's noise on the host, from the seed and the index alone, so any device and length agree."""
+        if self.whole is None:
+            generator = np.random.default_rng([self.seed, chunk])
+            noise = torch.from_numpy(generator.standard_normal(self.shape, np.float32))
+        else:
+            frames = self.shape[1]
+            noise = self.whole.narrow(1, (chunk - self.first_chunk) * frames, frames)
+        return noise.to(self.device, torch.float32, non_blocking=self.device.type != "cpu")
+
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """What one video starts from."""
+    """The tensors from which one video starts, once its prompts and its image or clip have been encoded."""
 
-    prompts: Sequence[tuple[int, Tensor]]
-    """Each prompt's first chunk and its rows [tokens, text channels], in order."""
+    prompts: Prompts
     noise: Noise
     prefix: Tensor | None = None
-    """[channels, latent frames, rows, columns]."""
+    """The latents of the image or clip, [channels, latent frames, rows, columns]."""
     renoise: Tensor | None = None
     """The caller's draws, for a family that adds fresh noise between steps."""
     negative: Tensor | None = None
@@ -34,25 +68,35 @@ class Inputs:
 
 
 class Diffusion:
-    """A family's part in one generation: it gives each run its time and text, and moves the latents."""
+    """A family's part in one video: it gives each run its time and text, and moves the latents."""
 
     def run(self, route: Route, latent: Tensor, own: int | None, step: int) -> Run:
-        """`own` is the chunk's own step. It is None if the chunk is finished, and `latent` is then the newest such."""
+        """Return the run that takes this route.
+
+        `own` is the chunk's own step. It is None for a finished chunk, and `latent` is then the newest finished one.
+        """
         raise NotImplementedError
 
     def move(self, flight: Flight, velocity: Tensor | None, euler: Callable[[], Tensor]) -> Tensor:
-        """The chunk's latent after this step. `euler` takes the reuse policy's step, which can fill in for None."""
+        """Return the chunk's latent after this step. `euler` takes the reuse policy's step, even with no velocity."""
         return euler()
 
     def finish(self, chunk: int, latent: Tensor) -> None:
-        """Told of each chunk as it is finished, those of the prefix too."""
+        """Take note of a chunk that has been finished. The prefix's chunks are reported too."""
+
+    def steer(self, schedule: Schedule, prompts: Prompts) -> None:
+        """Go on with this schedule and these prompts, which differ only for chunks that have not begun.
+
+        This is called only if the family declares `steerable`. Prompts that no run needs any more are left out.
+        """
+        raise NotImplementedError
 
     def state(self) -> dict[str, Any]:
-        """What `restore` needs to carry on, as tensors and plain containers."""
+        """Return what `restore` needs to carry on, as tensors and plain containers."""
         return {}
 
     def restore(self, state: dict[str, Any]) -> None:
-        pass
+        """Carry on from a `state`, in a resumed run or in a fork."""
 
 
 class Family:
@@ -64,17 +108,22 @@ class Family:
     """Whether its DiT honours `Run.tokens`, which `parallel=context` needs."""
     noises_prefix: ClassVar[bool] = True
     """Whether noise that is given or drawn whole also covers the prefix's frames."""
-
+    steerable: ClassVar[bool] = False
+    """Whether its `Diffusion` implements `steer`, so that a live session can change the prompt."""
     released_dtype: ClassVar[str | None] = None
-    """That of the linears in its files. On a CPU, weights that are used in it stay views of those files."""
+    """The dtype of the linears in its files. On a CPU, weights that are used in it stay views of those files."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
     def schedule(self, timeline: Timeline) -> Schedule:
-        """Raises `InputError` for a timeline that the model cannot make."""
-        prefix_chunks = timeline.prefix_frames // self.settings.geometry.chunk_frames
-        return Schedule(steps=self.settings.num_inference_steps, chunks=timeline.chunks, prefix_chunks=prefix_chunks)
+        """Return the schedule of one video, or raise `InputError` for a timeline that the model cannot make."""
+        return Schedule(
+            steps=self.settings.num_inference_steps,
+            chunks=timeline.chunks,
+            prefix_chunks=timeline.prefix_frames // self.settings.geometry.chunk_frames,
+            switches=timeline.switches,
+        )
 
     def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> Diffusion:
         raise NotImplementedError
@@ -84,50 +133,50 @@ class Family:
         return Cost(self.settings.geometry)
 
     def clean_prompt(self, prompt: str) -> str:
-        """As the text encoder gets it."""
+        """Return the prompt as the text encoder should get it."""
         return prompt
 
     def usable_prefix(self, frames: int) -> int:
-        """How many of a clip's last frames can be continued."""
+        """Return how many of a clip's last frames can be continued."""
         factor = self.settings.geometry.time_factor
-        return frames // factor * factor or 1
+        return max(1, frames // factor * factor)
 
     def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
         """Refuse, or warn of, what one call asks for. No weights have loaded."""
         require(renoise is None, f"{self.settings.model.name} adds no noise between steps. Leave out renoise.")
 
     def remote_files(self) -> Sequence[Remote]:
-        """What is downloaded for the family itself, besides the files of the three stages."""
+        """Return the files to download for the family itself, besides those of the three stages."""
         return ()
 
     def remote_weights(self) -> Sequence[Remote]:
-        """What is downloaded for `open_weights`. If they give no size, it is taken to be that of the layout."""
+        """Return the files to download for `open_weights`. If they give no size, the layout's is assumed."""
         return ()
 
     def check_files(self) -> None:
-        """Refuse damaged files of the family's own, as far as they are at hand. It downloads nothing."""
+        """Refuse the family's own files if they are damaged. This downloads nothing, and skips what is missing."""
 
     def check_cases(self) -> Sequence[CheckCase]:
-        """For `magiflow check`."""
+        """Return the stored cases that `magiflow check` repeats."""
         return ()
 
     def one_layer(self) -> Settings | None:
-        """These settings with a DiT of one layer and no need of a file. `check` times it on random weights."""
+        """Return these settings with a DiT of one layer that needs no file. `check` times it on random weights."""
         return None
 
     @property
     def layout(self) -> Layout | None:
-        """The DiT's tensors, for `denoiser=torch`, `quant=` and `plan`."""
+        """The description of the DiT's tensors, which `denoiser=torch`, `quant=` and `plan` use."""
         return None
 
     def denoiser(self, device: torch.device) -> Denoiser:
-        """What `denoiser=torch` is for a family without a `layout`."""
+        """Return what `denoiser=torch` stands for, in a family that has no `layout`."""
         raise InputError(f"{self.settings.model.name} has no denoiser of its own. Give denoiser._target_.")
 
     def open_weights(self) -> TensorSource:
-        """Reads headers only."""
+        """Open the DiT's checkpoint, reading only its headers."""
         raise InputError(f"{self.settings.model.name} has no checkpoint. Give denoiser._target_.")
 
     def onnx_graph(self, builder: Any, dit: Any) -> Any:
-        """What writes a run as ONNX, for a model whose `onnx_identity` allows it: `add_layer`, then `finish`."""
+        """Return the object that writes a run as ONNX, through its `add_layer` and then its `finish`."""
         raise NotImplementedError

@@ -36,7 +36,7 @@ class Geometry:
 
     @property
     def chunk_frames(self) -> int:
-        """In latent frames."""
+        """The number of latent frames in a chunk."""
         return self.grid[0]
 
     @property
@@ -54,15 +54,20 @@ class Geometry:
     def latent_shape(self, frames: int) -> tuple[int, int, int, int]:
         return self.latent_channels, frames, self.grid[1] * self.patch_size, self.grid[2] * self.patch_size
 
+    @property
+    def missing_frames(self) -> int:
+        """The number of pixel frames by which the video's first latent frame is shorter than the others."""
+        return self.time_factor - 1 if self.causal_vae else 0
+
     def pixel_frames(self, latent_frames: int) -> int:
-        """What the video's first latent frames decode to."""
-        return max(0, latent_frames * self.time_factor - self.causal_vae * (self.time_factor - 1))
+        """Return how many pixel frames the video's first so many latent frames decode to."""
+        return max(0, latent_frames * self.time_factor - self.missing_frames)
 
     def latent_frames(self, pixel_frames: int) -> int:
-        """The fewest that hold the video's first pixel frames."""
-        return math.ceil((pixel_frames + self.causal_vae * (self.time_factor - 1)) / self.time_factor)
+        """Return the fewest latent frames that hold the video's first so many pixel frames."""
+        return math.ceil((pixel_frames + self.missing_frames) / self.time_factor)
 
     @property
     def chunk_pixel_frames(self) -> int:
-        """With a causal VAE the video's first chunk has fewer: see `pixel_frames`."""
+        """The number of pixel frames in a chunk. The video's first chunk has `missing_frames` fewer."""
         return self.chunk_frames * self.time_factor

@@ -1,16 +1,18 @@
 """What a denoiser is asked to do: runs of chunks, and the cache through which they see each other."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 
 class KV(NamedTuple):
-    """Keys and values [KV heads, tokens, head size], and what is added to their logits.
+    """A block of keys and values, each [KV heads, tokens, head size].
 
-    `bias` is [KV heads or query heads, 1 or queries, tokens].
+    `bias` is added to the attention logits. It is [KV heads or query heads, 1 or queries, tokens].
     """
 
     keys: Tensor
@@ -19,16 +21,27 @@ class KV(NamedTuple):
 
 
 Attention = Callable[[Tensor, Sequence[KV]], Tensor]
-"""Takes queries [heads, tokens, head size] and the visible blocks; returns the queries' shape."""
+"""An attention takes queries [heads, tokens, head size] and the visible blocks, and returns the queries' shape."""
 
 Pass = str
-"""A run's kind. "text" has the prompt, "null" the null caption, and "alone" is blind to other chunks. "clean" stores
-a finished chunk's K/V, "clean_text" makes them for one step, and "refresh" rewrites those of several chunks."""
+"""A pass is a family's name for a kind of run, such as "text" or "clean". Methods are told it as `kind`."""
 
 Notes = dict[str, Any]
-"""A policy's memory. It is saved with a run's state, so it holds tensors, numbers and lists of them."""
+"""Notes are a method's memory of one video. They are saved and forked, so they hold tensors, numbers and lists."""
 
 RunKey = tuple[int, Pass]
+"""A run is known by its chunk and its pass."""
+
+
+def copied(notes: Any, device: torch.device) -> Any:
+    """Return a deep copy of notes, or of other tensors in plain containers, with the tensors on the device."""
+    if isinstance(notes, dict):
+        return {key: copied(value, device) for key, value in notes.items()}
+    if isinstance(notes, list | tuple):
+        return type(notes)(copied(value, device) for value in notes)
+    if isinstance(notes, Tensor):
+        return notes.to(device, copy=True)
+    return copy.deepcopy(notes)
 
 
 @dataclass(eq=False)
@@ -36,18 +49,18 @@ class Flight:
     """A chunk that is being denoised."""
 
     chunk: int
-    """Its index, from the start of the prefix."""
+    """The chunk's index, counted from the start of the prefix."""
     latent: Tensor
-    """[channels, frames, rows, columns], fp32."""
+    """The noisy latent, [channels, frames, rows, columns] in fp32."""
     step: int = 0
-    """How many steps it has taken."""
+    """The number of steps that the chunk has taken."""
     notes: Notes = field(default_factory=dict)
-    """For the reuse policy's own use."""
+    """The reuse policy keeps here what it remembers of this chunk."""
 
 
 @dataclass(eq=False)
 class Caption:
-    """Rows [tokens, caption channels]. The denoiser keeps here what it derives from them."""
+    """A prompt's rows [tokens, caption channels]. The denoiser caches here what it derives from them."""
 
     rows: Tensor
     embedded: Tensor | None = None
@@ -56,7 +69,7 @@ class Caption:
 
 @dataclass(eq=False)
 class Positions:
-    """Where a chunk lies in the video. The denoiser keeps the chunk's rotary table here."""
+    """The place of a chunk in the video. The denoiser caches the chunk's rotary table here."""
 
     first_frame: int
     table: Tensor | None = None
@@ -64,20 +77,28 @@ class Positions:
 
 @dataclass(frozen=True)
 class Route:
-    """The K/V that a run reads and writes, besides seeing its own."""
+    """A route says which K/V a run sees besides its own, and what becomes of its own."""
 
     chunk: int
     kind: Pass
     history: range = range(0)
-    """The finished chunks that it sees, as far as the cache has kept them."""
+    """The finished chunks that the run sees, as far as the history still has them."""
     neighbours: tuple[RunKey, ...] = ()
-    """The runs whose K/V it sees: from this step, or else from when they last ran."""
+    """The other runs whose K/V it sees. One that is skipped in this step shows the K/V of its last run."""
     hold: bool = False
-    """Keep its K/V for later steps."""
+    """Whether its K/V are kept for later steps, while the chunk is in flight."""
     frames: tuple[range, ...] | None = None
-    """If given, only these latent frames of `history` are seen."""
+    """If this is given, the run sees only these latent frames of `history`."""
     span: range | None = None
-    """A refresh's own latent frames, which end with its chunk."""
+    """If this is given, the run covers these latent frames, which end with its chunk, and replaces their K/V."""
+    stores: bool | None = None
+    """Whether its K/V become the chunk's history. By default those of a "clean" run, or of a span, do."""
+    blind: bool = False
+    """Whether the run sees nothing but itself on purpose, so that its queries say nothing about the history."""
+
+    def __post_init__(self) -> None:
+        if self.stores is None:
+            object.__setattr__(self, "stores", self.kind == "clean" or self.span is not None)
 
     @property
     def key(self) -> RunKey:
@@ -85,16 +106,19 @@ class Route:
 
 
 class Shortcut(Protocol):
-    """A run's leave to pass by some layers. Residuals are [tokens, D]: what layers added to their input."""
+    """A shortcut lets a run skip a range of layers, by reusing their last residual.
+
+    A residual is [tokens, width]: what some layers added to their input.
+    """
 
     layers: range
     taken: bool
 
     def take(self, residual: Tensor) -> Tensor | None:
-        """Given the residual of the layers before them: what to add in their place, or None to run them."""
+        """Given the residual of the earlier layers, return what to add in place of `layers`, or None to run them."""
 
     def keep(self, residual: Tensor | None) -> None:
-        """Their residual, if they were run. None if the run ended inside them."""
+        """Remember the residual of `layers` after they have run. It is None if the run ended inside them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,21 +127,24 @@ class Run:
 
     route: Route
     latent: Tensor
-    """[channels, frames, rows, columns], fp32."""
+    """The input, [channels, frames, rows, columns] in fp32."""
     time: float
     delta: float | None
+    """The step size, for weights that are told it."""
     caption: Caption
     text_flag: bool
+    """Whether the caption is a prompt and not the null caption, for weights that are told so."""
     positions: Positions
     needs_velocity: bool = True
+    """This is false for a run that is made only for its K/V."""
     tokens: Tensor | None = None
-    """Sorted indices of the tokens to run, or None for all."""
+    """The sorted indices of the tokens to run, or None for all of them."""
     shortcut: Shortcut | None = None
-    """Given only to a denoiser that declares `takes_shortcuts`."""
+    """A shortcut is given only to a denoiser that declares `takes_shortcuts`."""
 
 
 class Heads(NamedTuple):
-    """A run's rotated queries and keys and its values [heads, tokens, size], and their input [tokens, D]."""
+    """A run's rotated queries and keys and its values [heads, tokens, size], and their input [tokens, width]."""
 
     queries: Tensor
     keys: Tensor
@@ -126,23 +153,10 @@ class Heads(NamedTuple):
 
 
 class Cache(Protocol):
-    """What a denoiser's layers hand their queries, keys and values to."""
+    """A denoiser's layers hand their queries, keys and values to the cache."""
 
     def attend(self, layer: int, run: Run, heads: Heads, attention: Attention | None) -> Tensor | None:
-        """Take in the run's K/V; given `attention`, return its result over all that the run sees."""
+        """Take in the run's K/V. If `attention` is given, return its result over all that the run sees."""
 
     def end_layer(self, layer: int) -> None:
-        """The step's runs have all passed this layer."""
-
-
-class Denoiser(Protocol):
-    """The middle stage: it takes each run through its layers, calling the cache in each."""
-
-    def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
-        """Each run's velocity, shaped like its latent and 0 at tokens left out; None where not needed."""
-
-    def embed(self, latent: Tensor) -> Tensor:
-        """The latent's tokens [tokens, D] as they enter the first layer."""
-
-    def null_caption(self) -> Tensor:
-        """The rows that stand for no prompt."""
+        """Tell the cache that all the step's runs have passed this layer."""

@@ -1,8 +1,9 @@
 """Which chunks are in flight at each step, and which runs they take. It is plain data, so `plan` can walk it."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from inference.core.run import Route, RunKey
 
@@ -12,7 +13,7 @@ class Clock:
     """The times that every chunk goes through, from 0 (noise) to 1 (video)."""
 
     times: tuple[float, ...]
-    """t at each of a chunk's own steps, and 1 after the last."""
+    """The time at each of a chunk's own steps, and 1 after the last."""
     stage_steps: int
     """The steps between one chunk's entry and the next one's."""
     guided: bool
@@ -25,11 +26,12 @@ class Clock:
         return len(self.times) - 1
 
     def size(self, step: int) -> float:
+        """Return how far the time moves in this own step."""
         return self.times[step + 1] - self.times[step]
 
 
 class Planned(NamedTuple):
-    """A run to make, and its weight in its chunk's velocity: 0 if it is made for its K/V alone."""
+    """A run to make, and its weight in its chunk's velocity. The weight is 0 if it is made for its K/V alone."""
 
     route: Route
     weight: float
@@ -37,7 +39,7 @@ class Planned(NamedTuple):
 
 @dataclass(frozen=True)
 class ReuseNeeds:
-    """What a reuse policy asks of the runs: see `ReusePolicy` for each field."""
+    """The demands that a reuse policy makes of the runs. `ReusePolicy` explains each field."""
 
     clean_runs: bool = True
     holds_kv: bool = False
@@ -56,70 +58,98 @@ class Retained:
         return chunk >= self.first or chunk in self.sinks
 
     def count(self, finished: int) -> int:
-        """Among the video's first so many chunks."""
-        return max(0, finished - self.first) + len(range(self.sinks.start, min(self.sinks.stop, self.first, finished)))
+        """Return how many chunks are retained once the video's first `finished` are done."""
+        recent = max(0, finished - self.first)
+        older_sinks = range(self.sinks.start, min(self.sinks.stop, self.first, finished))
+        return recent + len(older_sinks)
 
 
-@dataclass(frozen=True)
-class Timeline:
-    """The extent of one video, and what its methods allow."""
+class Timeline(Protocol):
+    """The part of a job from which a family makes its schedule."""
 
-    chunks: int
-    prefix_frames: int = 0
-    """The latent frames that an image or a clip gives."""
-    switches: tuple[int, ...] = ()
-    """The chunks at which a new prompt starts."""
-    sees_all: bool = False
-    """Whether the model's own reach gives way to all the history that the kv method keeps."""
-    alone_run: bool = True
+    @property
+    def chunks(self) -> int:
+        """The number of chunks, the prefix's included. A video without an end has a number that is never reached."""
+
+    @property
+    def prefix_frames(self) -> int:
+        """The number of latent frames that an image or a clip gives."""
+
+    @property
+    def switches(self) -> tuple[int, ...]:
+        """The chunks at which a new prompt starts, as far as they are known."""
+
+    @property
+    def steerable(self) -> bool:
+        """Whether further prompts may be given while the video is made."""
+
+    @property
+    def sees_all(self) -> bool:
+        """Whether the model's own reach gives way to all the history that the kv method keeps."""
+
+    @property
+    def alone_run(self) -> bool:
+        """Whether the settings and the reuse policy allow the `alone_run`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """One chunk at a time, each seeing all before it. A family overrides what it does otherwise.
+    """This schedule makes one chunk at a time, each seeing all before it. A family overrides what it does otherwise.
 
-    Chunks are numbered from the start of the prefix. `step` is global; `own` counts from a chunk's entry.
+    Chunks are numbered from the start of the prefix. A `step` is global, and an `own` step counts from a chunk's
+    entry. A stage is the steps from one chunk's entry to the next one's.
     """
 
     steps: int
     chunks: int
     prefix_chunks: int = 0
     window: int = 1
-    """The chunks in flight, each `stage_steps` behind the one before."""
+    """The number of chunks in flight, each `stage_steps` behind the one before."""
+    switches: tuple[int, ...] = ()
+    """The chunks at which a new prompt starts. A live session adds to them, and drops those that no run needs."""
 
     @property
     def clock(self) -> Clock:
-        return Clock(tuple(step / self.steps for step in range(self.steps + 1)), self.stage_steps, guided=False)
+        times = tuple(step / self.steps for step in range(self.steps + 1))
+        return Clock(times, self.stage_steps, guided=False)
 
     @property
     def reach(self) -> int | None:
-        """The most chunks that a run sees, its own included; None if there is no limit."""
+        """The most chunks that a run sees, its own included, or None if there is no limit."""
         return None
 
     def plan(self, step: int, running: Collection[int], needs: ReuseNeeds) -> list[Planned]:
-        """The step's runs in order: for the chunks in `running`, and the clean run that is due."""
+        """Return the step's runs in order: the clean run that is due, and those of the chunks in `running`."""
+        planned = []
         finished = self.just_finished(step)
-        clean = [] if finished is None else [Planned(self.route(finished, "clean"), 0.0)]
-        return clean + [Planned(self.route(chunk, "text"), 1.0) for chunk in running]
+        if finished is not None:
+            planned.append(Planned(self.route(finished, "clean"), 0.0))
+        return planned + [Planned(self.route(chunk, "text"), 1.0) for chunk in running]
 
     def route(self, chunk: int, kind: str) -> Route:
         return Route(chunk, kind, history=range(chunk))
 
     def prefix_plan(self) -> Iterator[tuple[Route, Retained]]:
-        """The clean runs before step 0, each with what is read after it."""
-        return ((self.route(chunk, "clean"), self.retained(0)) for chunk in range(self.prefix_chunks))
+        """Yield the prefix's clean runs, which come before step 0, each with the chunks that are read after it."""
+        for chunk in range(self.prefix_chunks):
+            yield self.route(chunk, "clean"), self.retained(0)
 
     def retained(self, step: int) -> Retained:
-        """What is read from this step on, bar by its own clean run."""
+        """Return the finished chunks that this step and later ones attend to. The step's clean run may read more."""
         return Retained()
 
     def retained_after(self, step: int) -> Retained:
-        """What later steps read."""
+        """Return the finished chunks that the steps after this one attend to."""
         return self.retained(step + 1)
 
     def stand_in(self, chunk: int) -> RunKey:
-        """The run whose K/V become the chunk's history if it has no clean run."""
+        """Return the run whose K/V become the chunk's history if the chunk gets no clean run."""
         return chunk, "text"
+
+    def last_switch(self, chunk: int) -> int | None:
+        """Return the chunk at which this chunk's prompt took over, or None if that is the video's first prompt."""
+        passed = bisect_right(self.switches, chunk)
+        return self.switches[passed - 1] if passed else None
 
     @property
     def stage_steps(self) -> int:
@@ -130,22 +160,34 @@ class Schedule:
         return self.entry(self.chunks - 1) + self.steps
 
     def entry(self, chunk: int) -> int:
+        """Return the global step at which the chunk takes its first step."""
         return (chunk - self.prefix_chunks) * self.stage_steps
 
     def in_flight(self, step: int) -> range:
+        """Return the chunks that are being denoised at this step."""
         youngest = self.prefix_chunks + step // self.stage_steps
-        return range(max(self.prefix_chunks, youngest - self.window + 1), min(self.chunks, youngest + 1))
+        oldest = max(self.prefix_chunks, youngest - self.window + 1)
+        return range(oldest, min(self.chunks, youngest + 1))
 
     def just_finished(self, step: int) -> int | None:
-        """The generated chunk whose last step was the one before."""
+        """Return the generated chunk whose last step was the one before this, if there is one."""
         stages, offset = divmod(step - self.steps, self.stage_steps)
-        return self.prefix_chunks + stages if stages >= 0 and offset == 0 else None
+        if stages < 0 or offset:
+            return None
+        return self.prefix_chunks + stages
 
     def stages(self) -> Iterator[tuple[int, int]]:
-        """Stages, and how many each stands for: away from the video's ends only their history's length differs."""
-        total, margin = self.total_steps // self.stage_steps, self.window + 1
-        steady, ending = min(total, margin + (self.reach or 0)), total - margin
-        yield from ((stage, 1) for stage in range(steady))
+        """Yield the stages that `plan` must walk, each with the number of stages that it stands for.
+
+        Away from the video's two ends, stages differ only in the length of their history.
+        """
+        total = self.total_steps // self.stage_steps
+        margin = self.window + 1
+        steady = min(total, margin + (self.reach or 0))
+        ending = total - margin
+        for stage in range(steady):
+            yield stage, 1
         if steady < ending:
             yield steady, ending - steady
-        yield from ((stage, 1) for stage in range(max(steady, ending), total))
+        for stage in range(max(steady, ending), total):
+            yield stage, 1

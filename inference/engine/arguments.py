@@ -1,10 +1,11 @@
-"""From one call's arguments to a checked request. Nothing here needs weights."""
+"""From one call's arguments to checked settings and material. Nothing here needs weights."""
 
 import inspect
 import os
-import warnings
+import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from inference.config.shorthand import expanded
-from inference.core.settings import Settings
+from inference.core.settings import RANDOM_SEED, Settings
 from inference.engine.identity import fingerprint
-from inference.engine.request import Prompt, Request
-from inference.errors import MagiflowWarning, require
+from inference.errors import require, warn_if
+from inference.job import ENDLESS_CHUNKS, Given, Job, Prompt, chunk_at
 from inference.media.image import open_image, read_image
 from inference.media.prompts import Cue, check_prompt
 from inference.media.video import read_video_end, video_size
@@ -42,7 +44,7 @@ def is_many(prompt: object) -> bool:
 
 
 def for_each_prompt(prompts: Sequence[Prompt], arguments: Mapping[str, Any]) -> Iterator[tuple[Prompt, dict[str, Any]]]:
-    """An image, a seed, a generator or a negative prompt serves all, and a list of them has one for each."""
+    """Yield each prompt with its arguments. One image, seed, generator or negative prompt serves all the prompts."""
     names = ("image", "seed", "generator", "negative_prompt")
     lists = {name: arguments[name] for name in names if isinstance(arguments.get(name), list | tuple)}
     for name, values in lists.items():
@@ -51,39 +53,68 @@ def for_each_prompt(prompts: Sequence[Prompt], arguments: Mapping[str, Any]) -> 
         yield prompt, {**arguments, **{name: values[index] for name, values in lists.items()}}
 
 
-def mark_unshown(latents: Tensor, request: Request) -> Tensor:
-    """Note on a call's latents how far they go past its frames, to warn whoever continues them."""
-    geometry, first = request.settings.geometry, request.first_returned
-    end = latents.shape[2] + (0 if geometry.causal_vae else first)
-    unshown = geometry.pixel_frames(end) - geometry.pixel_frames(first) - request.settings.num_frames
-    if request.decodes and unshown > 0:
-        vars(latents)["unshown_frames"] = unshown
-    return latents
+class UnshownFrames:
+    """Remembers how far each call's latents go past its frames, to warn whoever continues them."""
 
+    def __init__(self) -> None:
+        self._counts = WeakTensorKeyDictionary()
 
-def _warn_of_a_jump(prefix: Tensor) -> None:
-    whole = prefix if prefix._base is None else prefix._base
-    unshown = getattr(whole, "unshown_frames", 0)
-    if unshown and prefix[:, :, -1].data_ptr() == whole[:, :, -1].data_ptr():
-        message = (
+    def note(self, latents: Tensor, job: Job) -> None:
+        geometry, first = job.settings.geometry, job.first_returned
+        end = latents.shape[2] if geometry.causal_vae else first + latents.shape[2]
+        self._counts[latents] = geometry.pixel_frames(end) - geometry.pixel_frames(first) - job.settings.num_frames
+
+    def warn_of_a_jump(self, prefix: Tensor | None) -> None:
+        """Warn if the prefix is the end of such latents."""
+        if prefix is None:
+            return
+        whole = prefix if prefix._base is None else prefix._base
+        unshown = self._counts.get(whole, 0)
+        warn_if(
+            unshown > 0 and prefix[:, :, -1].data_ptr() == whole[:, :, -1].data_ptr(),
             f"prefix_latents go {unshown} frames past the end of the video that they come from, so the continuation "
-            "will jump. Give its frames as video= instead."
+            "will jump. Give its frames as video= instead.",
         )
-        warnings.warn(message, MagiflowWarning, stacklevel=2)
+
+
+def cleaned_prompt(prompt: Any, settings: Settings) -> str:
+    """Return a prompt as the text encoder gets it, or refuse it."""
+    require(isinstance(prompt, str), f"The prompt is a {type(prompt).__name__}. Give text.")
+    check_prompt(prompt)
+    return settings.family.clean_prompt(prompt)
+
+
+def _pairs(name: str, given: Any, second: str) -> list[tuple[Any, Any]]:
+    """Return a list of (seconds, value) pairs, or refuse what is not one."""
+    is_pairs = isinstance(given, Sequence) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given)
+    require(
+        is_pairs and given and all(isinstance(seconds, Real) for seconds, _ in given),
+        f"{name}={reprlib.repr(given)} is no prompt. Give {second}, or a list of (seconds, {second}) pairs.",
+    )
+    return [(seconds, value) for seconds, value in given]
 
 
 def _cues(prompt: Prompt | None) -> tuple[Cue, ...]:
-    if prompt is None or isinstance(prompt, str):
-        return () if prompt is None else (Cue(0.0, prompt),)
-    require(
-        isinstance(prompt, Sequence) and prompt,
-        f"prompt={prompt!r} is no prompt. Give text, a list of texts, or (seconds, text) pairs.",
-    )
-    return tuple(cue if isinstance(cue, Cue) else Cue(*cue) for cue in prompt)
+    if prompt is None:
+        return ()
+    if isinstance(prompt, str):
+        return (Cue(0.0, prompt),)
+    pairs: Any = prompt
+    if isinstance(prompt, Sequence):
+        pairs = [(cue.seconds, cue.text) if isinstance(cue, Cue) else cue for cue in prompt]
+    return tuple(Cue(*pair) for pair in _pairs("prompt", pairs, "text"))
+
+
+def _embeds(prompt_embeds: Any) -> tuple[tuple[float, Tensor], ...]:
+    if prompt_embeds is None:
+        return ()
+    if isinstance(prompt_embeds, Tensor):
+        return ((0.0, prompt_embeds),)
+    return tuple(_pairs("prompt_embeds", prompt_embeds, "a tensor"))
 
 
 def _seed_from(generator: Any) -> int:
-    """One draw, which the record can hold."""
+    """Draw a seed from the generator, since a record can hold a seed."""
     [generator] = generator if isinstance(generator, list) and len(generator) == 1 else [generator]
     require(isinstance(generator, torch.Generator), f"generator={generator!r} must be a torch.Generator.")
     return int(torch.randint(2**32, (), generator=generator, device=generator.device))
@@ -128,53 +159,91 @@ def _sources(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return sources
 
 
-def _check_tensors(request: Request) -> None:
-    geometry = request.settings.geometry
-    for _, embeds in request.prompt_embeds:
-        require(
-            embeds.ndim == 3 and embeds.shape[::2] == (1, geometry.text_channels) and embeds.shape[1],
-            f"prompt_embeds is {list(embeds.shape)}. Give [1, tokens, {geometry.text_channels}], without padding.",
-        )
-        require(embeds.isfinite().all(), "prompt_embeds holds NaN or infinity. Give finite values.")
-    for name, tensor, shape in (
-        ("prefix_latents", request.prefix_latents, geometry.latent_shape(request.prefix_length)),
-        ("latents", request.latents, request.noise_shape),
+def _require_tensor(name: str, given: object) -> None:
+    require(isinstance(given, Tensor), f"{name} is a {type(given).__name__}. Give a torch.Tensor.")
+
+
+def check_embeds(name: str, embeds: Tensor, settings: Settings) -> None:
+    _require_tensor(name, embeds)
+    channels = settings.geometry.text_channels
+    require(
+        embeds.ndim == 3 and embeds.shape[::2] == (1, channels) and embeds.shape[1],
+        f"{name} is {list(embeds.shape)}. Give [1, tokens, {channels}], without padding.",
+    )
+    require(embeds.isfinite().all(), f"{name} holds NaN or infinity. Give finite values.")
+
+
+def _check_tensors(settings: Settings, given: Given) -> None:
+    geometry = settings.geometry
+    for _, embeds in given.prompt_embeds:
+        check_embeds("prompt_embeds", embeds, settings)
+    if given.negative_prompt_embeds is not None:
+        check_embeds("negative_prompt_embeds", given.negative_prompt_embeds, settings)
+    noised_frames = len(given.noised_chunks(settings)) * geometry.chunk_frames
+    for name, tensor, frames in (
+        ("prefix_latents", given.prefix_latents, given.prefix_frames(geometry)),
+        ("latents", given.latents, noised_frames),
     ):
         if tensor is not None:
-            wanted = [1, *shape]
+            wanted = [1, *geometry.latent_shape(frames)]
             require(list(tensor.shape) == wanted, f"{name} is {list(tensor.shape)}. At this size give {wanted}.")
             require(tensor.isfinite().all(), f"{name} holds NaN or infinity. Give finite values.")
 
 
-def _check_times(request: Request) -> None:
-    times = request.prompt_seconds
+def _switches(settings: Settings, given: Given, chunks: int) -> tuple[int, ...]:
+    """Return the chunk at which each prompt after the first starts, in a video of so many chunks."""
+    times, first_returned = given.prompt_seconds, given.first_returned(settings.geometry)
     require(times[:1] == [0] and times == sorted(set(times)), f"The prompts' times {times} must rise from 0.")
     require(np.isfinite(times).all(), f"The prompts' times {times} must be finite.")
-    starts = request.prompt_chunks
-    for seconds, start, before in zip(times[1:], starts[1:], starts, strict=False):
+    starts = [given.first_prompt_chunk(settings.geometry)]
+    for seconds in times[1:]:
+        start = chunk_at(seconds, settings, first_returned)
         require(
-            start > before,
+            start > starts[-1],
             f"The prompt at {seconds:g} s starts in the same chunk as the one before. Move them apart.",
         )
         require(
-            start < request.settings.chunks_from(request.first_returned),
+            start < chunks,
             f"The prompt at {seconds:g} s starts after the video's last chunk. Raise num_frames, or remove it.",
         )
+        starts.append(start)
+    return tuple(starts[1:])
+
+
+def extent(settings: Settings, given: Given, output_type: str, endless: bool) -> tuple[int, tuple[int, ...]]:
+    """Return the number of chunks in the video, and the chunks at which a new prompt starts."""
+    require(isinstance(endless, bool), f"endless={endless!r} must be True or False.")
+    if endless:
+        for name, is_given in (
+            ("latents", given.latents is not None),
+            ("renoise", given.renoise is not None),
+            ("whole_noise=true", settings.whole_noise),
+        ):
+            require(not is_given, f"{name} is the noise of a whole video, and this one has no end. Give num_frames.")
+        return ENDLESS_CHUNKS, _switches(settings, given, ENDLESS_CHUNKS)
+    chunks = settings.chunks_from(given.first_returned(settings.geometry))
+    switches = _switches(settings, given, chunks)
+    if output_type == "latent" or (output_type != "stream" and given.latents is not None):
+        chunks = given.noised_chunks(settings).stop  # as upstream does, though the last may hold no frame that is shown
+    return chunks, switches
 
 
 def _check_names(arguments: Mapping[str, Any]) -> None:
     if unknown := sorted(arguments.keys() - set(SETTINGS)):
-        own = [name for name, one in inspect.signature(make_request).parameters.items() if one.kind is one.KEYWORD_ONLY]
+        parameters = inspect.signature(read_arguments).parameters
+        own = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
         raise TypeError(
-            f"pipe() and pipe.stream() have no argument {unknown[0]!r}. They take prompt, "
-            f"{', '.join([*SETTINGS, *own])}; "
+            f"pipe() and its stream and session have no argument {unknown[0]!r}. They take prompt, "
+            f"{', '.join([*SETTINGS, *own])}, endless; "
             "and output_type or resume. Other settings are overrides: pipe.variant('key=value')."
         )
 
 
-def make_request(
+def read_arguments(
     settings: Settings,
+    draw_seed: Callable[[], int],
     prompt: Prompt | None = None,
+    /,
     *,
     image: Any = None,
     video: Any = None,
@@ -182,13 +251,23 @@ def make_request(
     callback_on_step_end: Callable[..., Any] | None = None,
     callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     prompt_embeds: Tensor | Sequence[tuple[float, Tensor]] | None = None,
+    negative_prompt_embeds: Tensor | None = None,
     latents: Tensor | None = None,
     renoise: Tensor | None = None,
     prefix_latents: Tensor | None = None,
     **changes: Any,
-) -> Request:
-    """`changes` are of the keys in `SETTINGS`."""
+) -> tuple[Settings, Given]:
+    """Return the call's settings and its material. `changes` are of the keys in `SETTINGS`."""
     _check_names(changes)
+    tensors = {
+        "prefix_latents": prefix_latents,
+        "latents": latents,
+        "renoise": renoise,
+        "negative_prompt_embeds": negative_prompt_embeds,
+    }
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            _require_tensor(name, tensor)
     require((prompt is None) != (prompt_embeds is None), "Give either prompt or prompt_embeds.")
     require(
         sum(prefix is not None for prefix in (image, video, prefix_latents)) <= 1,
@@ -202,32 +281,27 @@ def make_request(
     if generator is not None:
         require(changes.get("seed") is None, "Give either seed or generator.")
         changes["seed"] = _seed_from(generator)
+    if (settings.seed if changes.get("seed") is None else changes["seed"]) == RANDOM_SEED:
+        changes["seed"] = draw_seed()
+    if negative_prompt_embeds is not None:
+        require(not changes.get("negative_prompt"), "Give either negative_prompt or negative_prompt_embeds.")
+        changes |= {"negative_prompt": "", "model": settings.model.guided(None, negative=True)}
     settings, cues = _settings(settings, changes, image, video), _cues(prompt)
-    family, negative = settings.family, (settings.negative_prompt or "").strip()
-    for text in (*(cue.text for cue in cues), *filter(None, [negative])):
-        check_prompt(text)
-    pixels = _pixels(settings, image, video)
-    embeds = [(0.0, prompt_embeds)] if isinstance(prompt_embeds, Tensor) else prompt_embeds or ()
-    tensors = {"prefix_latents": prefix_latents, "latents": latents, "renoise": renoise}
-    request = Request(
-        settings,
-        cues,
-        tuple(family.clean_prompt(cue.text) for cue in cues),
-        tuple(embeds),
-        pixels,
-        prefix_latents,
-        latents,
-        renoise,
-        negative=family.clean_prompt(negative) if negative else None,
+    negative = (settings.negative_prompt or "").strip()
+    given = Given(
+        cues=cues,
+        cleaned=tuple(cleaned_prompt(cue.text, settings) for cue in cues),
+        prompt_embeds=_embeds(prompt_embeds),
+        negative=cleaned_prompt(negative, settings) if negative else None,
+        pixels=_pixels(settings, image, video),
         sources=_sources({"image": image, "video": video, **tensors}),
         callback=callback_on_step_end,
+        **tensors,
     )
-    _check_tensors(request)
-    _check_times(request)
-    if prefix_latents is not None:
-        _warn_of_a_jump(prefix_latents)
+    _check_tensors(settings, given)
     side = settings.model.trained_size
-    if side and (settings.height, settings.width) != (side, side):
-        message = f"{settings.model.name} draws well only at {side}x{side}, not {settings.width}x{settings.height}."
-        warnings.warn(message, MagiflowWarning, stacklevel=2)
-    return request
+    warn_if(
+        side is not None and (settings.height, settings.width) != (side, side),
+        f"{settings.model.name} draws well only at {side}x{side}, not {settings.width}x{settings.height}.",
+    )
+    return settings, given

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from inference.engine.loop import Sampler
+from inference.engine.sampler import Sampler
 from inference.errors import require
 
 Callback = Callable[[Any, int, torch.Tensor, dict[str, Any]], Mapping[str, Any] | None]
@@ -26,7 +26,14 @@ class StepEnd:
         latents = torch.cat([flight.latent for flight in flights], dim=1)[None]
         timestep = torch.tensor(1000.0 * (1 - sampler.clock.times[flights[0].step - 1]))
         given = {"latents": latents, "chunks": list(sampler.flights)}
-        returned = (self.callback(self.pipeline, sampler.step - 1, timestep, given) or {}).get("latents", latents)
+        changes = self.callback(self.pipeline, sampler.step - 1, timestep, given) or {}
+        for name in changes:
+            require(
+                "embeds" not in str(name),
+                f"callback_on_step_end returned {name}, and it can change only the latents. "
+                "Change the prompt with timed prompts, or with set_prompt on a pipe.session(...).",
+            )
+        returned = changes.get("latents", latents)
         self.interrupted = vars(self.pipeline).pop("_interrupt", False)
         require(
             returned.shape == latents.shape,

@@ -2,22 +2,21 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from inference.core.dit import LayeredDiT
-from inference.core.fusable import Fusable
+from inference.core.dit import Fusable
 from inference.errors import MagiflowWarning
+from inference.job import Job
 from inference.kernels.products import multiplies_bf16
 from inference.planning.fusing import fuses_decoder, fuses_dit
-from inference.planning.job import Job
 
 KERNELS_FOLDER = "kernels"
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -26,7 +25,7 @@ INDUCTOR_OPTIONS = MappingProxyType({"shape_padding": False})
 
 
 def obstacle(device: torch.device, dtype: str) -> str | None:
-    """Why nothing can be compiled for this GPU, as far as that is known without trying."""
+    """Return why nothing can be compiled for this GPU, as far as that is known without trying."""
     if find_spec("triton") is None:
         return "Triton is not installed (on Windows, its package is triton-windows)"
     if dtype == "bfloat16" and not multiplies_bf16(device):
@@ -40,7 +39,7 @@ def _say_why(reason: str) -> None:
 
 
 def keep_kernels(cache_dir: str) -> None:
-    """PyTorch's own place for them is in the temporary folder. It stays if the user named it, or ours is no use."""
+    """Keep compiled kernels under `cache_dir`, unless the user has named a folder for them or ours is of no use."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     folder = Path(cache_dir).expanduser().absolute() / KERNELS_FOLDER
@@ -82,31 +81,24 @@ class Fusion:
         return module.compute(*inputs)
 
 
-def fuse(modules: Iterable[Fusable], fusion: Fusion | None) -> None:
-    """With None, they run eagerly again."""
-    for module in modules:
-        module.fusion = fusion
+class Runners(NamedTuple):
+    """The runners that compile one video's DiT and its decoder. A stage that has None runs eagerly."""
+
+    dit: Fusion | None = None
+    decoder: Fusion | None = None
 
 
-def fuse_dit(dit: LayeredDiT, fusion: Fusion | None) -> None:
-    """Attention and the cache stay outside the graphs, and runs go one by one so that no shape depends on them."""
-    fuse(dit.fusable(), fusion)
-    dit.batch_values = type(dit).batch_values if fusion is None else 0
-
-
-def compile_for(job: Job, device: torch.device, dit: object, vae: object) -> None:
-    """Set the stages up for this job. The choice depends on the job alone, so a call's result never varies."""
-    settings = job.settings
-    if settings.compile is False or (settings.compile == "auto" and device.type != "cuda"):
-        return
-    layers, decoder = isinstance(dit, LayeredDiT) and fuses_dit(job), fuses_decoder(job)
-    if settings.compile == "auto" and (layers or decoder) and (reason := obstacle(device, settings.model.dtype)):
+def choose_runners(job: Job, device: torch.device) -> Runners:
+    """Decide what to compile. The choice depends on the job alone, so a call's result never varies."""
+    settings, is_auto = job.settings, job.settings.compile == "auto"
+    if settings.compile is False or (is_auto and device.type != "cuda"):
+        return Runners()
+    dit, decoder = fuses_dit(job), fuses_decoder(job)
+    if not (dit or decoder):
+        return Runners()
+    if is_auto and (reason := obstacle(device, settings.model.dtype)):
         _say_why(reason)
-        layers = decoder = False
-    if layers or decoder:
-        keep_kernels(settings.cache_dir)
-    fusion = Fusion(strict=settings.compile is True)
-    if isinstance(dit, LayeredDiT):
-        fuse_dit(dit, fusion if layers else None)
-    if job.uses_vae and hasattr(vae, "fusable"):
-        fuse(vae.fusable(), fusion if decoder else None)
+        return Runners()
+    keep_kernels(settings.cache_dir)
+    fusion = Fusion(strict=not is_auto)
+    return Runners(fusion if dit else None, fusion if decoder else None)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from inference.checkpoint.reader import DitReader, Packer
 from inference.config.compose import instantiate, target_of
+from inference.core.components import Denoiser
 from inference.core.dit import LayeredDiT
 from inference.core.layout import LinearSpec
-from inference.core.run import Denoiser
 from inference.core.settings import Settings
-from inference.engine.compiling import Fusion, fuse_dit, keep_kernels
+from inference.engine.compiling import Fusion, keep_kernels
 from inference.engine.observing import calibrate
 from inference.engine.offloading import stream_layers
 from inference.errors import require
@@ -37,34 +37,43 @@ def _packer(reader: DitReader, scheme: Scheme, settings: Settings, device: torch
 
 
 def weights_device(settings: Settings, device: torch.device) -> torch.device:
-    """Where the DiT's weights are loaded."""
+    """Return the device onto which the DiT's weights are loaded."""
     return torch.device("cpu") if settings.offload else device
 
 
-def prepare(dit: LayeredDiT, settings: Settings, device: torch.device) -> LayeredDiT:
-    """Apply `attention`, `offload` and `compile=true`. Each call settles `compile=auto` for itself."""
-    dit.attention = instantiate(settings.attention)
+def configure(dit: LayeredDiT, settings: Settings) -> LayeredDiT:
+    """Return a view of the DiT under `attention` and `compile=true`. Each video settles `compile=auto` for itself."""
+    runner = None
     if settings.compile is True:
         keep_kernels(settings.cache_dir)
-        fuse_dit(dit, Fusion(strict=True))
+        runner = Fusion(strict=True)
+    return dit.configured(instantiate(settings.attention), runner)
+
+
+def place(dit: LayeredDiT, settings: Settings, device: torch.device) -> LayeredDiT:
+    """Apply `offload` to a DiT whose weights are on `weights_device`."""
     if settings.offload:
         stream_layers(dit, device)
     return dit
 
 
+def load_dit(reader: DitReader, settings: Settings, device: torch.device) -> LayeredDiT:
+    """Load the DiT's weights, and quantise them on the way if `quant` asks for it."""
+    scheme = format_for(settings)
+    pack = _packer(reader, scheme, settings, device) if scheme and not reader.stored else None
+    return place(reader.load(weights_device(settings, device), scheme, pack), settings, device)
+
+
 def reads_checkpoint(settings: Settings) -> bool:
-    """Whether the denoiser is loaded here, from the family's files."""
+    """Return whether the denoiser is loaded here, from the family's files."""
     return target_of(settings.denoiser) is torch_denoiser and settings.family.layout is not None
 
 
 def torch_denoiser(settings: Settings, device: torch.device) -> Denoiser:
-    """Unquantised weights are quantised as they load, if `quant` asks for it."""
+    """Return the family's own denoiser, ready to run. This is the `_target_` of `denoiser=torch`."""
     if settings.family.layout is None:
         return settings.family.denoiser(device)
-    scheme = format_for(settings)
-    reader = open_dit(settings)
-    pack = _packer(reader, scheme, settings, device) if scheme and not reader.stored else None
-    return prepare(reader.load(weights_device(settings, device), scheme, pack), settings, device)
+    return configure(load_dit(open_dit(settings), settings, device), settings)
 
 
 def save_quantised(settings: Settings, device: torch.device, output: Path) -> int:

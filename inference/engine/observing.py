@@ -14,14 +14,13 @@ from inference.checkpoint.cache import cached
 from inference.checkpoint.reader import DitReader
 from inference.config.compose import instantiate
 from inference.core.dit import LayeredDiT
-from inference.core.family import Inputs
+from inference.core.family import Inputs, Noise
 from inference.core.layout import Layout
-from inference.core.noise import Noise
 from inference.core.settings import Settings
-from inference.engine.loop import Sampler
+from inference.engine.sampler import Sampler
 from inference.errors import require
+from inference.job import Job
 from inference.kv.compressor import Native
-from inference.planning.job import Job
 from inference.quant.options import CALIBRATION_CHUNKS, calibration_prompts, calibration_settings
 from inference.quant.scheme import InputStatistics
 from inference.reuse.policy import NoReuse

@@ -1,5 +1,6 @@
 """`offload=true`: the DiT's layers stay in host memory, and each is fetched while the one before it computes."""
 
+import threading
 from collections.abc import Sequence
 from functools import partial
 
@@ -37,7 +38,7 @@ class PinnedArenas:
 
 
 def _pin(layers: nn.ModuleList) -> None:
-    """A layer at a time, so that the weights are never held twice."""
+    """Move the weights to pinned memory a layer at a time, so that the weights are never held twice."""
     arenas = PinnedArenas(list(layers.state_dict().values()))
     for layer in layers:
         layer.load_state_dict(
@@ -69,10 +70,11 @@ class LayerStream:
 
 
 def stream_layers(dit: LayeredDiT, device: torch.device) -> None:
-    """For a DiT in host memory. What is outside its layers moves to the device for good."""
+    """Make a DiT in host memory fetch each layer in turn. What is outside its layers moves to the device for good."""
     dit.outer.load_state_dict({name: t.to(device) for name, t in dit.outer.state_dict().items()}, assign=True)
     if device.type == "cuda":
         _pin(dit.layers)
+    dit.turn = threading.Lock()
     stream = LayerStream(dit.layers, device)
     for index, layer in enumerate(dit.layers):
         layer.register_forward_pre_hook(partial(stream.enter, index))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,8 @@ from torch import Tensor
 
 from inference.config.released import EARLIER_PLANS, released_repr, upgraded
 from inference.engine.identity import differences
-from inference.engine.loop import Sampler
-from inference.engine.request import Request
 from inference.errors import InputError, require
+from inference.job import Job
 from inference.parallel.single import OneProcess
 
 RESUME_VERSION = 1
@@ -45,7 +44,7 @@ def _load(file: Path, device: torch.device) -> Any:
 
 
 def _outline(file: Path) -> dict[str, Any]:
-    """A state without its tensors' values."""
+    """Return a saved state without its tensors' values."""
     saved = _load(file, torch.device("meta"))
     if not isinstance(saved, dict) or saved.get("format") != "magiflow.resume":
         raise _damaged(file)
@@ -59,7 +58,7 @@ def saved_seed(path: str | os.PathLike[str], rank: int) -> int | None:
 
 
 def earlier_plan(path: str | os.PathLike[str], rank: int, reuse: Mapping[str, Any]) -> str | None:
-    """The plan of a saved run, if it is the one that the same preset named in an earlier release."""
+    """Return the plan of a saved run, if it is the one that the same preset named in an earlier release."""
     file, earlier = Path(path, f"state-{rank}.pt"), EARLIER_PLANS.get(str(reuse.get("plan")))
     return earlier if earlier and file.exists() and _outline(file)["identity"]["reuse"].get("plan") == earlier else None
 
@@ -73,27 +72,27 @@ class ResumeFolder:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        request: Request,
+        job: Job,
         objects: Mapping[str, object],
         weights: Mapping[str, str],
         parallel: OneProcess,
     ) -> None:
-        self.path, self.parallel, self.interval = Path(path), parallel, request.settings.save_every_seconds
+        self.path, self.parallel, self.interval = Path(path), parallel, job.settings.save_every_seconds
         self.rank = parallel.rank
-        given = {name: released_repr(objects.get(name)) for name in ("reuse", "kv")}
-        inputs = {"inputs": request.digest(), "objects": given, "weights": dict(weights)}
-        self.identity = asdict(request.settings) | inputs
+        given = {name: released_repr(objects.get(name)) for name in ("reuse", "kv", "attention")}
+        inputs = {"inputs": job.given.digest(), "objects": given, "weights": dict(weights)}
+        self.identity = asdict(job.settings) | inputs | {"endless": job.endless, "steerable": job.steerable}
         self._state_file = self.path / f"state-{self.rank}.pt"
         self._next_file = self._state_file.with_suffix(".next")
         self._unsaved: list[tuple[int, Tensor]] = []
-        self._saves = self._settle()
+        self.saves = self._settle()
         self._saved_at = time.monotonic()
 
     def _saves_in(self, file: Path) -> int:
         if not file.exists():
             return 0
         saved = _outline(file)
-        changed = list(differences(upgraded(saved["identity"]), self.identity))
+        changed = list(differences({"endless": False, "steerable": False} | upgraded(saved["identity"]), self.identity))
         require(
             not changed,
             f"{self.path} is from another run: {'; '.join(changed[:3])}. "
@@ -102,7 +101,7 @@ class ResumeFolder:
         return int(saved["saves"])
 
     def _settle(self) -> int:
-        """The latest save that every rank has, with this rank's files for it checked and in place."""
+        """Return the latest save that every rank has, after checking this rank's files and putting them in place."""
         states = list(filter(Path.exists, (self._state_file, self._next_file)))
         for file in states:
             _verify(file)
@@ -131,23 +130,25 @@ class ResumeFolder:
         except (OSError, RuntimeError) as error:
             raise InputError(f"Cannot save {file}: {error}. Free some space, or raise save_every_seconds.") from error
 
-    def restore(self, sampler: Sampler) -> Iterator[tuple[int, Tensor]]:
-        """Put the sampler back where it was, if there is a state, and give the chunks finished until then."""
-        if self._saves:
-            sampler.restore(_load(self._state_file, torch.device("cpu"))["sampler"])
-        for save in range(self._saves):
-            yield from _load(self._chunks_file(save), sampler.noise.device)
+    def saved_state(self) -> dict[str, Any] | None:
+        """Return the state to carry on from, or None if nothing has been saved."""
+        return _load(self._state_file, torch.device("cpu")) if self.saves else None
 
-    def note_finished(self, sampler: Sampler, chunk: int, latent: Tensor) -> None:
+    def chunks_of(self, save: int, device: torch.device) -> list[tuple[int, Tensor]]:
+        """Return the chunks that were finished between this save and the one before, each with its latent."""
+        return _load(self._chunks_file(save), device)
+
+    def note_finished(self, chunk: int, latent: Tensor, is_last: bool, state: Callable[[], dict[str, Any]]) -> None:
+        """Take note of a finished chunk, and save the `state` if it is time to."""
         self._unsaved.append((chunk, latent.cpu()))
-        if sampler.done or not self.parallel.agree(time.monotonic() - self._saved_at >= self.interval):
+        if is_last or not self.parallel.agree(time.monotonic() - self._saved_at >= self.interval):
             return
-        require(self._saves_in(self._state_file) == self._saves, f"Another run is saving in {self.path}. Stop one.")
-        self._save(self._unsaved, self._chunks_file(self._saves))
-        self._unsaved, self._saves = [], self._saves + 1
-        state = {"format": "magiflow.resume", "version": RESUME_VERSION, "identity": self.identity}
-        self._save(state | {"saves": self._saves, "sampler": sampler.state()}, self._next_file)
-        self.parallel.least(self._saves)  # returns once all have written
+        require(self._saves_in(self._state_file) == self.saves, f"Another run is saving in {self.path}. Stop one.")
+        self._save(self._unsaved, self._chunks_file(self.saves))
+        self._unsaved, self.saves = [], self.saves + 1
+        header = {"format": "magiflow.resume", "version": RESUME_VERSION, "identity": self.identity}
+        self._save(header | {"saves": self.saves} | state(), self._next_file)
+        self.parallel.least(self.saves)  # returns once all have written
         self._next_file.replace(self._state_file)
         self._saved_at = time.monotonic()
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from inference.attention.dense import join
 from inference.attention.tiles import joined_positions
+from inference.core.components import Denoiser, Site, adapt
 from inference.core.geometry import Geometry
 from inference.core.run import KV
 from inference.core.schedule import Schedule
-from inference.core.site import Site
 from inference.engine.pipeline import Pipeline
 from inference.errors import require, require_choice, require_whole
 
@@ -156,24 +156,24 @@ def record_attention(
     require_choice("kind", kind, ("text", "null", "alone"))
     require_whole("queries", queries, 1, 10**6)
     require(pipe.parallel.ranks == 1, "record_attention needs all heads in one process. Use parallel=none.")
-    generation = pipe.stream(prompt, **arguments)
-    settings, geometry = generation.job.settings, generation.job.settings.geometry
-    first_frame = geometry.pixel_frames(generation.request.first_returned)
+    session = pipe.stream(prompt, **arguments)
+    settings, geometry = session.job.settings, session.job.settings.geometry
+    first_frame = geometry.pixel_frames(session.job.first_returned)
     position = _token_at(point, settings, first_frame)
-    recorder = _Recorder(geometry, generation.sampler.schedule, position, kind, queries)
+    recorder = _Recorder(geometry, session.sampler.schedule, position, kind, queries)
     require(
-        getattr(pipe.denoiser, "attends_through_cache", True),
+        adapt(pipe.denoiser, Denoiser).attends_through_cache,
         "record_attention cannot see into an ONNX graph. Use denoiser=torch.",
     )
-    generation.sampler.cache.watcher = recorder
+    session.sampler.watcher = recorder
     frames = range(recorder.span.start // geometry.frame_tokens, recorder.span.stop // geometry.frame_tokens)
     wanted = [min(geometry.pixel_frames(frame) - first_frame, settings.num_frames - 1) for frame in frames]
     backdrops = np.full((len(frames), settings.height, settings.width, 3), 128, np.uint8)
-    for index, picture in enumerate(picture for chunk in generation for picture in chunk):
+    for index, picture in enumerate(picture for chunk in session for picture in chunk):
         backdrops[np.equal(wanted, index)] = picture
     require(recorder.token_runs.any(), f"The point's chunk made no {kind} pass. Choose another kind.")
 
-    ages = min(AGES, generation.sampler.schedule.chunks)
+    ages = min(AGES, session.sampler.schedule.chunks)
     of_token = (recorder.of_token / recorder.token_runs.clamp_min(1)).unflatten(2, (-1, *geometry.grid[1:]))
     frame, row, column = map(int, np.unravel_index(position - recorder.span.start, of_token.shape[2:]))
     return AttentionMap(recorder.by_age[..., :ages].numpy(), of_token.numpy(), (frame, row, column), backdrops)

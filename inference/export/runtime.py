@@ -14,6 +14,7 @@ from torch import Tensor
 
 from inference.attention.backends import Auto
 from inference.config.compose import instantiate, target_of
+from inference.core.components import Denoiser
 from inference.core.run import Cache, Heads, Run
 from inference.core.settings import Settings
 from inference.errors import InputError, require
@@ -26,7 +27,7 @@ from inference.export.folder import (
     query_name,
     require_package,
 )
-from inference.kv.cache import KVCache
+from inference.kv.cache import CountingCache, KVCache
 from inference.kv.compressor import KVCompressor
 
 KV_REMEDY = "Choose another kv=, such as kv=importance, or denoiser=torch."
@@ -74,7 +75,7 @@ def _checked_folder(settings: Settings, path: str | None) -> Path:
     return folder
 
 
-class OnnxDenoiser:
+class OnnxDenoiser(Denoiser):
     """The cache stays in PyTorch. A run passes all layers at once, so K/V in flight live for the whole step."""
 
     attends_through_cache = False
@@ -100,18 +101,18 @@ class OnnxDenoiser:
         nothing = run.latent.new_empty(self.geometry.kv_heads, 0, self.geometry.head_size)
         past = {}
         for layer in self.layers:
-            blocks = cache.visible(layer, run)
+            blocks = cache.visible(layer, run.route)
             if run.tokens is not None:
-                blocks = [*blocks, cache.held[layer][run.route.key]]
+                blocks = [*blocks, cache.store.held[layer][run.route.key]]
             require(all(block.bias is None for block in blocks), f"The ONNX graph takes no bias. {KV_REMEDY}")
             for part, name in enumerate(kv_names("past", layer)):
                 past[name] = torch.cat([nothing, *(block[:2][part] for block in blocks)], dim=1)[None]
         return past
 
-    def _run(self, run: Run, cache: KVCache) -> Tensor | None:
+    def _run(self, run: Run, cache: CountingCache, routing: KVCache) -> Tensor | None:
         whole = math.prod(run.latent.shape[1:]) // self.geometry.patch_size**2
         tokens = torch.arange(whole) if run.tokens is None else run.tokens.cpu()
-        past = self._past(run, cache)
+        past = self._past(run, routing)
         length, *others = {tensor.shape[2] for tensor in past.values()}
         require(not others, f"The ONNX graph has one mask, so all layers must keep equally many tokens. {KV_REMEDY}")
         mask = torch.ones(length + len(tokens), dtype=torch.int64)
@@ -133,11 +134,9 @@ class OnnxDenoiser:
         return velocity if run.needs_velocity else None
 
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
-        require(isinstance(cache, KVCache), "denoiser=onnx cannot exchange heads inside its graph. Use parallel=none.")
-        assert isinstance(cache, KVCache)
-        # A loaded denoiser outlives a change of kv method, so `check_kv` may not have seen this one.
-        require(not cache.needs_all_heads, f"The kv method {READS_HIDDEN}")
-        velocities = [self._run(run, cache) for run in runs]
+        if not (isinstance(cache, CountingCache) and isinstance(cache.inner, KVCache)):
+            raise InputError("denoiser=onnx cannot exchange heads inside its graph. Use parallel=none.")
+        velocities = [self._run(run, cache, cache.inner) for run in runs]
         for layer in self.layers:
             cache.end_layer(layer)
         return velocities

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from inference.core.run import KV
+from inference.core.components import TokenPositions
+from inference.core.run import KV, Notes, copied
 from inference.core.settings import Settings
-from inference.core.site import TokenPositions
 from inference.errors import require
 from inference.kv.candidates import Candidates, best, gather
 from inference.kv.history import Arrival, History, Segment
@@ -32,8 +32,9 @@ class BoundedHistory(History):
         self.method, self.layer, self.settings = method, layer, settings
         self.budget, self.keep = method.budget_tokens(settings), method.kept_tokens(settings)
         self.query_tokens = method.query_tokens(settings)
-        self.positions = torch.empty(1, 0, dtype=torch.int32)
+        self.positions = torch.empty(1, 0, dtype=torch.int64)
         """[KV heads, tokens]."""
+        self.notes: Notes = {}
         self.cut_tokens = 0
         """The length of the first segment, if that is what a cut left."""
 
@@ -45,7 +46,7 @@ class BoundedHistory(History):
 
     def add(self, chunk: int, kv: KV, arrival: Arrival) -> None:
         (heads, size, _), self.device = kv.keys.shape, kv.keys.device
-        added = torch.arange(chunk * size, (chunk + 1) * size, dtype=torch.int32, device=self.device).expand(heads, -1)
+        added = torch.arange(chunk * size, (chunk + 1) * size, device=self.device).expand(heads, -1)
         self.positions = torch.cat([self.positions, added], dim=1) if self.segments else added
         if self.positions.shape[1] <= self.budget or not (arrival.entering or self.method.cut == "always"):
             return super().add(chunk, kv, arrival)
@@ -61,25 +62,26 @@ class BoundedHistory(History):
         name = type(self.method).__name__
         require(got == wanted, f"{name}.score gave {got}. Return [KV heads, tokens], here {wanted}.")
         if scores.is_floating_point():
-            self.spoilt = scores.isnan().any() if self.spoilt is None else self.spoilt | scores.isnan().any()
+            self.has_nan = scores.isnan().any() if self.has_nan is None else self.has_nan | scores.isnan().any()
             if scores.is_cpu:  # elsewhere that would wait for the device
                 self.require_sound()
         return scores
 
     def require_sound(self) -> None:
         require(
-            self.spoilt is None or not self.spoilt,
+            self.has_nan is None or not self.has_nan,
             f"{type(self.method).__name__}.score gave NaN in layer {self.layer}, so no token can be preferred. "
             "Return numbers, or ±inf to force a token in or out. If the keys are NaN too, check the weights.",
         )
 
     def _cut(self, parts: Parts, chunk: int, arrival: Arrival) -> Parts:
+        """Return the parts of the tokens that the method keeps."""
         keys, values, bias = self._masked(self.packing.unpack(parts))
         where = self.layer, chunk, arrival.step, arrival.tally
         tokens = Candidates(
-            keys, values, self.positions.long(), arrival.queries, self.keep, self.settings, *where, bias
+            keys, values, self.positions, arrival.queries, self.keep, self.settings, *where, bias, self.notes
         )
-        kept = self._select(self._scores(tokens))
+        kept = self._select(self._scores(tokens.copy()))  # so that a scorer cannot change the history in place
         self.positions = gather(self.positions, kept)
         return self._survivors(tokens, kept, [gather(part, kept) for part in parts])
 
@@ -103,11 +105,16 @@ class BoundedHistory(History):
         return torch.bincount(self._held_positions(), minlength=stored) / len(self.positions)
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"positions": self.positions}
+        return super().state() | {"positions": self.positions, "cut_tokens": self.cut_tokens, "notes": self.notes}
 
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
         super().restore(state, device)
-        self.positions, size = state["positions"].to(device), self.settings.chunk_tokens
+        self.positions, self.notes = state["positions"].to(device, torch.int64), copied(state.get("notes", {}), device)
+        if "cut_tokens" in state:
+            self.cut_tokens = state["cut_tokens"]
+            return
+        # A state from an earlier release does not say whether its first segment is what a cut left.
+        size = self.settings.chunk_tokens
         whole = self.positions.shape[1] == size * sum(len(segment.chunks) for segment in self.segments)
         if self.segments and not (whole and self.segments[0].parts[0].shape[:2] == (len(self.positions), size)):
             self.cut_tokens = self.positions.shape[1] - size * (len(self.segments) - 1)
@@ -120,7 +127,6 @@ class UnevenHistory(BoundedHistory):
     width with masked copies of its oldest token. That width is fixed, so no shape depends on the scores.
     """
 
-    needs_all_heads = True
     counts: Tensor | None = None
     """[KV heads]: the tokens that the last cut left to each."""
 

@@ -1,6 +1,6 @@
 """What a scorer is shown at a cut."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from inference.core.cost import Tally
 from inference.core.geometry import Geometry
+from inference.core.run import Notes
 from inference.core.settings import Settings
 
 
@@ -34,6 +35,13 @@ class Candidates:
     """A scorer may add its own work to `tally.flops`."""
     bias: Tensor | None = None
     """[KV heads, 1, tokens]: what is added to the logits. Padding, whose scores are ignored, has a very low one."""
+    notes: Notes = field(default_factory=dict)
+    """The method keeps here what it remembers of this video, in this layer."""
+
+    def copy(self) -> "Candidates":
+        """Return the same candidates in tensors of their own. The notes and the tally are shared."""
+        tensors = {name: value.clone() for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
 
     @property
     def geometry(self) -> Geometry:

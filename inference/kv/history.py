@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from inference.core.components import TokenPositions
 from inference.core.cost import Tally
 from inference.core.run import KV, Heads
 from inference.core.schedule import Retained
-from inference.core.site import TokenPositions
 from inference.kv.offload import Fetch, to_host
 from inference.kv.packing import Parts, Unpacked
 
@@ -49,9 +49,8 @@ Spans = Sequence[range] | None
 class History:
     query_tokens = 0
     """How many of a run's last queries `add` needs."""
-    needs_all_heads = False
-    spoilt: Tensor | None = None
-    """Whether anything has gone wrong so far, kept on the device so that finding out does not wait for it."""
+    has_nan: Tensor | None = None
+    """Whether a scorer has given NaN. This stays on the device, so that noting it does not wait for the device."""
 
     def __init__(self, packing: Unpacked, offload: bool) -> None:
         self.packing, self.offload = packing, offload
@@ -77,7 +76,7 @@ class History:
         self.segments.append(Segment(range(chunk, chunk + 1), self._placed(self.packing.pack(kv))))
 
     def rewrite(self, first: int, kv: KV) -> None:
-        """Replace the K/V of those tokens from position `first` on that are still held, a segment at a time."""
+        """Replace the K/V of the held tokens from position `first` on. One that stands for several stays as it is."""
         for segment in self.segments:
             positions = self._positions(segment)
             if isinstance(positions, range):
@@ -86,8 +85,9 @@ class History:
                 positions = torch.arange(positions.start, positions.stop, device=self.device)[None]
             index = positions.to(self.device)[..., None].long() - first
             fresh = self.packing.pack(KV(*(part.take_along_dim(index.clamp_min(0), 1) for part in kv[:2])))
-            pairs = zip(fresh, self._on_device(segment), strict=True)
-            self._put(segment, [torch.where(index >= 0, new, old) for new, old in pairs])
+            held = self._on_device(segment)
+            replaced = (index >= 0) & ~self.packing.is_merged(held)
+            self._put(segment, [torch.where(replaced, new, old) for new, old in zip(fresh, held, strict=True)])
 
     def forget(self, retained: Retained) -> None:
         self.segments = [segment for segment in self.segments if segment.chunks[-1] in retained]
@@ -142,7 +142,7 @@ class History:
         return attended
 
     def require_sound(self) -> None:
-        """Raise `InputError` if `spoilt`."""
+        """Raise `InputError` if `has_nan` is true."""
 
     def close(self) -> None:
         """Drop the copies that were made for reading."""

@@ -46,6 +46,10 @@ class Unpacked:
     def unpack(self, parts: Parts) -> KV:
         return KV(*parts)
 
+    def is_merged(self, parts: Parts) -> Tensor:
+        """Return which tokens stand for more than one, as [KV heads, tokens, 1]."""
+        return parts[0].new_zeros(*parts[0].shape[:2], 1, dtype=torch.bool)
+
     def updated(self, parts: Parts, absorbed: Absorbed) -> Parts:
         raise NotImplementedError("Tokens that merge must be stored with their sizes, by `Counted`.")
 
@@ -130,6 +134,9 @@ class Counted(Unpacked):
 
     def unpack(self, parts: Parts) -> KV:
         return self.inner.unpack(parts[:-1])._replace(bias=parts[-1].mT)
+
+    def is_merged(self, parts: Parts) -> Tensor:
+        return parts[-1] > 0
 
     def updated(self, parts: Parts, absorbed: Absorbed) -> Parts:
         """Only the vectors that changed are rounded again."""

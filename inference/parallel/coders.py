@@ -1,16 +1,17 @@
 """The text encoder and the VAE, with their work divided among the ranks."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from inference.core.coders import TextEncoder
+from inference.core.components import TextEncoder, adapt
 from inference.parallel.group import Group
 
 
 @dataclass(frozen=True)
-class SharedTextEncoder:
+class SharedTextEncoder(TextEncoder):
     """Only rank 0 encodes, so only one copy of T5 is ever loaded."""
 
     text_encoder: TextEncoder
@@ -19,6 +20,9 @@ class SharedTextEncoder:
     def encode(self, prompts: Sequence[str], max_tokens: int) -> list[Tensor]:
         rows = self.text_encoder.encode(prompts, max_tokens) if self.group.rank == 0 else []
         return [row.cpu() for row in self.group.gather(rows)[0]]
+
+    def kept_loaded(self) -> AbstractContextManager[None]:
+        return adapt(self.text_encoder, TextEncoder).kept_loaded()
 
 
 def deal_tiles(

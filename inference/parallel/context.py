@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from inference.config.compose import instantiate, target_of
-from inference.core.coders import TextEncoder, VideoCodec
-from inference.core.run import Denoiser
+from inference.core.components import Denoiser, TextEncoder, VideoCodec, adapt
 from inference.core.settings import Settings
 from inference.errors import require, require_whole
+from inference.job import check_heads_can_be_shared
 from inference.parallel.coders import SharedTextEncoder, deal_tiles
 from inference.parallel.devices import choose_device
 from inference.parallel.group import Group
 from inference.parallel.single import OneProcess
-from inference.parallel.ulysses import NEEDS_ALL_HEADS, SharedDenoiser
+from inference.parallel.ulysses import SharedDenoiser
 
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -69,15 +69,14 @@ class ContextParallel(OneProcess):
 
     def start(self, settings: Settings) -> torch.device:
         require(
-            getattr(target_of(settings.denoiser), "attends_through_cache", True),
+            adapt(target_of(settings.denoiser), Denoiser).attends_through_cache,
             "denoiser=onnx cannot exchange heads inside its graph. Use denoiser=torch, or parallel=none.",
         )
         require(
             settings.family.runs_token_subsets,
             f"{settings.model.name} cannot divide a chunk's tokens among ranks. Use parallel=none.",
         )
-        kv = instantiate(settings.kv)
-        require(not kv.reads_hidden, f"The kv method {type(kv).__name__} {NEEDS_ALL_HEADS}")
+        check_heads_can_be_shared(instantiate(settings.kv))
         device = _own_device(settings.device)
         if not dist.is_initialized():
             self._join(device)
@@ -99,4 +98,4 @@ class ContextParallel(OneProcess):
 
     def share_vae(self, vae: VideoCodec) -> VideoCodec:
         """Every rank runs all of a VAE that cannot deal out its tiles."""
-        return vae.dealing_tiles(partial(deal_tiles, self._group)) if hasattr(vae, "dealing_tiles") else vae
+        return adapt(vae, VideoCodec).dealing_tiles(partial(deal_tiles, self._group))

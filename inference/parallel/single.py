@@ -4,8 +4,7 @@ import os
 
 import torch
 
-from inference.core.coders import TextEncoder, VideoCodec
-from inference.core.run import Denoiser
+from inference.core.components import Denoiser, TextEncoder, VideoCodec
 from inference.core.settings import Settings
 from inference.errors import require
 from inference.parallel.devices import choose_device

@@ -9,13 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inference.core.run import KV, Attention, Cache, Denoiser, Heads, Run
+from inference.core.components import AttentionBackend, Denoiser, adapt
+from inference.core.run import KV, Attention, Cache, Heads, Run
 from inference.errors import require
-from inference.kv.cache import KVCache
 from inference.parallel.group import Group
 from inference.parallel.shares import head_shares, split
-
-NEEDS_ALL_HEADS = "needs all heads in one process. Choose another kv=, or parallel=none."
 
 
 class Whole(NamedTuple):
@@ -69,7 +67,7 @@ class ExchangingCache:
             return self.cache.attend(layer, whole, exchanged, None)
 
         rows = slice(stretches[own.serves[0]].start, stretches[own.serves[-1]].stop)
-        if not hasattr(attention, "self_attention"):  # one that tiles the queries must be given them all
+        if adapt(attention, AttentionBackend).self_attention is None:  # one that tiles the queries needs them all
             attention = partial(_attend_rows, attention, rows)
         result = self.cache.attend(layer, whole, exchanged, attention)
         assert result is not None
@@ -85,7 +83,7 @@ class ExchangingCache:
 
 
 @dataclass(frozen=True)
-class SharedDenoiser:
+class SharedDenoiser(Denoiser):
     """Takes and returns whole latents, so that every rank's sampler sees the same numbers and decides alike."""
 
     denoiser: Denoiser
@@ -125,8 +123,6 @@ class SharedDenoiser:
         return replace(run, tokens=tokens[own.start : own.stop]), Whole(run, stretches)
 
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
-        if isinstance(cache, KVCache):  # `start` has seen the kv method, unless it was given as an object
-            require(not cache.needs_all_heads, f"The kv method {NEEDS_ALL_HEADS}")
         self._require_agreement(runs)
         wholes = dict(map(self._part, runs))
         velocities = self.denoiser(list(wholes), ExchangingCache(cache, self.group, wholes))

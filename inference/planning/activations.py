@@ -4,11 +4,10 @@ import math
 from functools import partial
 
 from inference.attention.blocked import BLOCKED_FROM_TOKENS
-from inference.config.compose import target_of
 from inference.core.cost import FP32
+from inference.job import Job
 from inference.kernels.products import AMPERE
 from inference.planning.fusing import fuses_dit
-from inference.planning.job import Job
 from inference.planning.work import Work
 from inference.quant.blocks import CPU_PRODUCT_VALUES, GPU_VALUES
 from inference.quant.formats import format_for
@@ -62,7 +61,7 @@ def _fused_scratch(job: Job, tokens: int) -> int:
 
 def _joined_bytes(job: Job, work: Work) -> float:
     """A GPU's join buffer, which stays for the whole of a layer."""
-    uses_it = job.on_gpu and work.seen_chunks > 1 and not job.kv.adds_bias and job.counting_attention is None
+    uses_it = job.on_gpu and work.seen_chunks > 1 and not job.kv.adds_bias and job.attention.pairs is None
     return uses_it * work.seen_chunks * layer_kv_bytes(job)
 
 
@@ -72,12 +71,11 @@ def _attention_scratch(job: Job, work: Work) -> float:
     if job.on_gpu:
         copies = (work.seen_chunks > 1 and not _joined_bytes(job, work)) * seen
         copies += _halves(job) * (seen + group * layer_kv_bytes(job))  # in fp16, with the queries and their result
-    elif getattr(target_of(job.settings.attention), "reads_in_place", False) and bf16:
+    elif job.attention.reads_in_place and bf16:
         copies = seen * (2 / g.kv_heads if g.chunk_tokens >= BLOCKED_FROM_TOKENS else 1)  # one KV head in fp32
     else:
         copies = (work.seen_chunks > 1) * seen
-    sparse = job.counting_attention
-    own = sparse.scratch_bytes(g, seen, job.on_gpu) if hasattr(sparse, "scratch_bytes") else 0
+    own = job.attention.scratch_bytes(g, seen, job.on_gpu)
     exchanged = 3 * layer_kv_bytes(job) * (1 + group / 2) if job.ranks > 1 else 0
     opens = (job.kv.bits or job.kv.mixes_heads) and work.history_chunks
     unpacked = seen + PACKING_COPIES * layer_kv_bytes(job) if opens else 0

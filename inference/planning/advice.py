@@ -9,8 +9,8 @@ from typing import Any
 
 from inference.core.settings import DTYPES
 from inference.errors import InputError
+from inference.job import Job
 from inference.kv.compressor import Native
-from inference.planning.job import Job
 from inference.planning.memory import Memory, estimate_memory
 from inference.planning.work import Work, count_work
 from inference.reuse.policy import NoReuse

@@ -1,20 +1,29 @@
-"""Refuse a job that cannot fit this machine, and name the remedies when memory runs out all the same."""
+"""Refuse a job that cannot fit this machine, warn of one that will crawl, and explain running out of memory."""
 
+import timeit
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
 import torch
 
 from inference.errors import InputError, MagiflowWarning
+from inference.job import PLANNED_CHUNKS, Job
+from inference.parallel.devices import why_no_gpu
 from inference.planning.advice import options_that_fit, savings
-from inference.planning.job import Job
 from inference.planning.memory import Memory, estimate_memory, usable
+from inference.planning.weights import dit_bytes
 from inference.planning.work import Work, count_work
 from inference.support.host_memory import host_memory_bytes
-from inference.support.units import gigabytes
+from inference.support.units import duration, gigabytes
+
+LARGE_BYTES = 500_000_000
+"""A DiT of this size is slow enough on a CPU to deserve a warning."""
+PRODUCT_SIDE = 512
 
 
 class Machine(NamedTuple):
@@ -39,7 +48,24 @@ def ways_to_fit(job: Job, work: Work, machine: Machine) -> str:
     return ways + (" pipe.stream(...) does not hold all the frames." if job.keeps_frames else "")
 
 
+def grows_without_limit(job: Job) -> bool:
+    """Return whether the history of a video without an end goes on growing."""
+    chunks = count_work(job).history_chunks
+    reads_all = chunks >= PLANNED_CHUNKS - 2 * job.schedule.window
+    return reads_all and job.kv.history_bytes(job.settings, 2 * chunks) > job.kv.history_bytes(job.settings, chunks)
+
+
 def check_fits(job: Job, machine: Machine) -> None:
+    """Refuse a job that needs more memory than the machine has, or warn if it only just fits."""
+    if job.endless and grows_without_limit(job):
+        size = gigabytes(job.kv.history_bytes(job.settings, 1000))
+        warnings.warn(
+            f"This session has no end and keeps all its history, which takes {size} for every 1,000 chunks. "
+            "Use a kv= with a budget, such as kv=window, to bound its memory.",
+            MagiflowWarning,
+            stacklevel=2,
+        )
+        job = replace(job, chunks=job.settings.chunks_from(job.first_returned), switches=())
     work = count_work(job)
     memory = estimate_memory(job, work)
     if machine.fits(memory):
@@ -54,8 +80,8 @@ def check_fits(job: Job, machine: Machine) -> None:
 
 
 @contextmanager
-def naming_remedies(job: Job) -> Iterator[None]:
-    """Turns running out of memory into an `InputError`, whose cause is the original error."""
+def explain_out_of_memory(job: Job) -> Iterator[None]:
+    """Turn running out of memory into an `InputError`, whose cause is the original error."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -69,3 +95,23 @@ def naming_remedies(job: Job) -> Iterator[None]:
             f"Try {remedies}a smaller height and width, or closing other programs. "
             "`magiflow plan --memory GB` lists what fits."
         ) from error
+
+
+def product_rate() -> float:
+    """Return the FLOP/s of a small matrix product, in the better of fp32 and bf16. No model does better."""
+    squares = (torch.ones(PRODUCT_SIDE, PRODUCT_SIDE, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    return 2 * PRODUCT_SIDE**3 / min(min(timeit.repeat(partial(x.mm, x), number=1, repeat=3)) for x in squares)
+
+
+def warn_of_cpu(job: Job) -> None:
+    """Warn that a large model is about to run on the CPU, unless the CPU was asked for."""
+    settings = job.settings
+    if job.on_gpu or settings.device != "auto" or job.denoiser_loaded or dit_bytes(settings).total < LARGE_BYTES:
+        return
+    seconds = count_work(job).flops / job.ranks / product_rate()
+    warnings.warn(
+        f"{settings.model.name} will run on the CPU and take about {duration(seconds)} or more, because no GPU is "
+        f"usable: {why_no_gpu()}. `magiflow check` has the details, and device=cpu silences this.",
+        MagiflowWarning,
+        stacklevel=2,
+    )

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from inference.errors import InputError
+from inference.job import Job
 from inference.planning.cards import Card
-from inference.planning.job import Job
 from inference.planning.memory import Memory, estimate_memory
 from inference.planning.timing import card_rates, estimate_time
 from inference.planning.work import count_work

@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from inference.planning.job import Job
+from inference.job import Job
 from inference.planning.weights import vae_footprint
 from inference.planning.work import Work, count_work
 from inference.quant.formats import format_for

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from inference.core.coders import CodecFootprint
+from inference.core.components import CodecFootprint
+from inference.job import Job
 from inference.planning.activations import head_share, layer_kv_bytes, step_bytes
-from inference.planning.job import Job
 from inference.planning.weights import (
     dit_bytes,
     mapped_dit_bytes,
@@ -55,7 +55,7 @@ def estimate_memory(job: Job, work: Work) -> Memory:
     settings, model = job.settings, job.settings.model
     dit, text = dit_bytes(settings), text_encoder_bytes(settings) if job.encodes_text else 0
     vae = vae_footprint(settings) if job.uses_vae else CodecFootprint()
-    decoder, encoder = vae.decoder + vae.state, vae.encoder if job.prefix else 0
+    decoder, encoder = vae.decoder + vae.state, vae.encoder if job.prefix_frames else 0
     history = int(job.kv.history_bytes(settings, work.history_chunks) * head_share(job))
     in_flight = int(work.held_runs * settings.geometry.layers * layer_kv_bytes(job))
     tables, step, decoding = (
@@ -64,14 +64,12 @@ def estimate_memory(job: Job, work: Work) -> Memory:
         vae.scratch,
     )
     frames = 2 * settings.num_frames * settings.height * settings.width * 3 * job.keeps_frames
-    text_on_gpu, keeps_text = (
-        model.text_encoder.get("device", "cpu") != "cpu",
-        bool(model.text_encoder.get("keep_loaded")),
-    )
+    text_on_gpu = model.text_encoder.get("device", "cpu") != "cpu"
+    keeps_text = job.steerable or bool(model.text_encoder.get("keep_loaded"))
     gpu_text, host_text = text * text_on_gpu, 0 if text_on_gpu or text_encoder_stays_mapped(settings) else text
 
     def peak(encoding: int, weights: int, later: int) -> int:
-        """The text encoder runs first, and is freed before the DiT loads."""
+        """The text encoder runs first. Unless it is kept, it is freed before the DiT loads."""
         return max(encoding + weights * job.denoiser_loaded, encoding * keeps_text + weights + later)
 
     # The decoder stays from the first finished chunk on. A chunk is decoded between steps, beside the K/V.

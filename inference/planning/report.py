@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from math import inf
 
+from inference.job import Job
 from inference.planning.advice import options_that_fit
 from inference.planning.cards import Card
 from inference.planning.check import Machine
 from inference.planning.faster import Replan, faster_options, seconds_on
-from inference.planning.job import Job
 from inference.planning.memory import Memory, estimate_memory, unpageable, usable
 from inference.planning.timing import card_rates, estimate_time
 from inference.planning.weights import text_encoder_stays_mapped
@@ -16,7 +16,8 @@ from inference.support.units import duration, gigabytes
 
 
 def _flops(count: int) -> str:
-    scale, unit = next((size, unit) for size, unit in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1, "")) if count >= size)
+    units = (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, "")
+    scale, unit = next((size, unit) for size, unit in units if count >= size)
     return f"{count / scale:,.1f} {unit}FLOP"
 
 
@@ -41,7 +42,7 @@ def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     yield "Memory" + (f", for each of {job.ranks} ranks" if job.ranks > 1 else "")
     yield _row("DiT weights", gigabytes(memory.dit), precision + (", streamed" if settings.offload else ""))
     yield _row("T5 weights", gigabytes(memory.text_encoder), text if memory.text_encoder else "not counted")
-    halves = "encoder and decoder" if job.prefix else "the decoder"
+    halves = "encoder and decoder" if job.prefix_frames else "the decoder"
     yield _row("VAE weights", gigabytes(memory.vae), halves + ", with its state" * settings.geometry.causal_vae)
     yield _row("K/V, finished chunks", gigabytes(memory.history), parked)
     yield _row("K/V, kept for reuse", gigabytes(memory.in_flight))

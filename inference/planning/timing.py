@@ -4,11 +4,11 @@ from math import inf
 from types import MappingProxyType
 from typing import NamedTuple
 
-from inference.core.coders import CodecFootprint
+from inference.core.components import CodecFootprint
+from inference.job import Job
 from inference.kernels.products import AMPERE
 from inference.planning.cards import Card
 from inference.planning.fusing import fuses_decoder, fuses_dit
-from inference.planning.job import Job
 from inference.planning.memory import estimate_memory
 from inference.planning.weights import vae_footprint
 from inference.planning.work import count_work

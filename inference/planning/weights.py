@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from inference.config.compose import target_of
-from inference.core.coders import CodecFootprint
+from inference.core.components import CodecFootprint, TextEncoder, VideoCodec, adapt
 from inference.core.settings import Settings
 from inference.quant.formats import format_for
 
@@ -31,13 +31,11 @@ def dit_bytes(settings: Settings) -> DitBytes:
 
 
 def text_encoder_bytes(settings: Settings) -> int:
-    encoder = target_of(settings.model.text_encoder)
-    return encoder.footprint(settings) if hasattr(encoder, "footprint") else 0
+    return adapt(target_of(settings.model.text_encoder), TextEncoder).footprint(settings)
 
 
 def text_encoder_stays_mapped(settings: Settings) -> bool:
-    encoder = target_of(settings.model.text_encoder)
-    return hasattr(encoder, "stays_mapped") and encoder.stays_mapped(settings)
+    return adapt(target_of(settings.model.text_encoder), TextEncoder).stays_mapped(settings)
 
 
 def mapped_dit_bytes(settings: Settings) -> int:
@@ -56,5 +54,4 @@ def mapped_dit_bytes(settings: Settings) -> int:
 
 
 def vae_footprint(settings: Settings) -> CodecFootprint:
-    vae = target_of(settings.coder("vae"))
-    return vae.footprint(settings) if hasattr(vae, "footprint") else CodecFootprint()
+    return adapt(target_of(settings.coder("vae")), VideoCodec).footprint(settings)

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from inference.core.run import Route, RunKey
 from inference.core.schedule import Planned
+from inference.job import Job
 from inference.kv.compressor import KVCompressor
-from inference.planning.job import Job
 
 
 @dataclass
@@ -45,7 +45,7 @@ class _Walk:
         self.geometry, self.cost, clock = job.settings.geometry, job.settings.family.cost, self.schedule.clock
         self.needs = job.reuse.needs(clock, self.geometry.layers)
         self.skips_layers = bool(job.reuse.skippable_layers(self.geometry.layers))
-        self.attention = job.counting_attention
+        self.count_pairs = job.attention.pairs
         self.layers = job.kv.by_layer(job.settings) if job.kv.differs_by_layer else [job.kv]
         self.choices = [job.reuse.fixed_choice(step, clock) for step in range(clock.steps)]
         self.work = Work(runs_exact=None not in self.choices and not self.skips_layers)
@@ -53,7 +53,7 @@ class _Walk:
     def _history_tokens(self, kv: KVCompressor, route: Route, repeats: int) -> NDArray[np.int64]:
         """What the run sees of finished chunks, in each of so many stages."""
         schedule = self.schedule
-        chunks = len(route.history) + np.arange(repeats) * (route.kind != "alone" and schedule.reach is None)
+        chunks = len(route.history) + np.arange(repeats) * (not route.blind and schedule.reach is None)
         late = (chunks - max(schedule.prefix_chunks, schedule.chunks - schedule.window)).clip(min=0)
         tokens = kv.tokens_seen(self.job.settings, chunks, late)
         return (
@@ -68,10 +68,10 @@ class _Walk:
         for kv in self.layers:
             others = self._history_tokens(kv, route, repeats) + len(route.neighbours) * geometry.chunk_tokens
             self.work.seen_chunks = max(self.work.seen_chunks, (int(others[-1]) + tokens) / geometry.chunk_tokens)
-            if self.attention is None:
+            if self.count_pairs is None:
                 pairs.append(tokens * (int(others.sum()) + repeats * tokens))
             else:
-                pairs.append(sum(self.attention.pairs(geometry, tokens, tokens, others).tolist()))
+                pairs.append(sum(self.count_pairs(geometry, tokens, tokens, others).tolist()))
         return sum(pairs) * (geometry.layers // len(pairs)) - (not whole) * pairs[-1]
 
     def _count(self, planned: list[Planned], repeats: int = 1) -> None:
@@ -92,7 +92,7 @@ class _Walk:
         work.passes += repeats * bool(routes)
         work.held_runs, work.step_runs = max(work.held_runs, len(self.held)), max(work.step_runs, runs)
         work.residual_runs = work.step_runs * self.skips_layers
-        shared = sum(not route.hold and route.kind not in ("clean", "refresh", "alone") for route in routes)
+        shared = sum(not (route.hold or route.stores or route.blind) for route in routes)
         work.shared_runs = max(work.shared_runs, shared)
 
     def count(self) -> Work:
@@ -113,7 +113,7 @@ class _Walk:
 
 def count_work(job: Job) -> Work:
     job.check()
-    return _Walk(job).count()
+    return _Walk(job.as_planned).count()
 
 
 def fewest_steps(job: Job, runs: float = 0, flops: float = 0) -> int | None:

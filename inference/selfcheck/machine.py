@@ -11,10 +11,10 @@ import torch
 from inference.checkpoint.downloaded import hub_cache
 from inference.checkpoint.fetch import free_bytes
 from inference.engine.files import Files
+from inference.job import Job
 from inference.kernels.products import multiplies_bf16
 from inference.parallel.devices import why_no_gpu
 from inference.planning.check import this_machine, ways_to_fit
-from inference.planning.job import Job
 from inference.planning.memory import estimate_memory, usable
 from inference.planning.weights import dit_bytes
 from inference.planning.work import count_work

@@ -12,9 +12,9 @@ from inference.core.settings import Settings
 from inference.engine.compiling import Fusion, keep_kernels, obstacle
 from inference.engine.files import Files
 from inference.engine.stage_cache import StageCache
+from inference.job import Job, job_for, on_device
 from inference.parallel.single import OneProcess
 from inference.planning.fusing import fuses_decoder, fuses_dit
-from inference.planning.job import Job, job_for, on_device
 from inference.planning.report import title
 from inference.planning.timing import estimate_time
 from inference.quant.formats import format_for

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from inference.config.compose import compose, instantiate
 from inference.core.case import CheckCase
-from inference.core.coders import decoding_stream
+from inference.core.components import AttentionBackend, VideoCodec, adapt
 from inference.core.dit import LayeredDiT
 from inference.core.geometry import Geometry
 from inference.core.layout import LinearSpec
 from inference.core.run import KV
 from inference.core.settings import Settings
-from inference.engine.compiling import Fusion, fuse, fuse_dit
+from inference.engine.compiling import Fusion
 from inference.engine.observing import Observer
 from inference.engine.pipeline import Pipeline
 from inference.errors import MagiflowWarning
@@ -66,7 +66,7 @@ def attention_inputs(g: Geometry, tokens: int, blocks: int, device: torch.device
 
 def _loss(settings: Settings) -> float:
     """What a lossy attention declares as its `tolerance`."""
-    return getattr(instantiate(settings.attention), "tolerance", 0.0)
+    return adapt(instantiate(settings.attention), AttentionBackend).tolerance
 
 
 def attention_result(settings: Settings, device: torch.device) -> Result:
@@ -81,7 +81,8 @@ def attention_result(settings: Settings, device: torch.device) -> Result:
     def attended() -> Tensor:
         return attention(queries, blocks).cpu()[:, rows].reshape(expected.shape)
 
-    loss = 0 if hasattr(attention, "self_attention") else _loss(settings)  # such a one is exact when simply called
+    is_exact_when_called = adapt(attention, AttentionBackend).self_attention is not None
+    loss = 0 if is_exact_when_called else _loss(settings)
     return _held("attention", attended, expected, ATTENTION_TOLERANCE[geometry.dtype] + loss)
 
 
@@ -113,11 +114,12 @@ def _pipeline(case: CheckCase, user: Settings, fusions: tuple[Fusion | None, Fus
     model = replace(own.model, dtype=user.model.dtype, vae=own.model.vae | vae_dtype)
     chosen: dict[str, Any] = {key: getattr(user, key) for key in ("device", "attention", "offload", "cache_dir")}
     pipe = Pipeline(replace(own, model=model, quant=quant, compile=False, progress=False, **chosen))
-    if isinstance(pipe.denoiser, LayeredDiT):
-        fuse_dit(pipe.denoiser, fusions[0])
-    if case.frames is not None and hasattr(pipe.vae, "fusable"):
-        fuse(pipe.vae.fusable(), fusions[1])
-    return pipe
+    denoiser, vae = pipe.denoiser, adapt(pipe.vae, VideoCodec)
+    if isinstance(denoiser, LayeredDiT):
+        denoiser = denoiser.configured(denoiser.attention, fusions[0])
+    if fusions[1] is not None:
+        vae = vae.compiled(fusions[1])
+    return Pipeline(pipe.settings, stages=pipe.stages, denoiser=denoiser, vae=vae)
 
 
 def case_results(user: Settings, fusions: tuple[Fusion | None, Fusion | None]) -> Iterator[Result]:
@@ -132,7 +134,7 @@ def case_results(user: Settings, fusions: tuple[Fusion | None, Fusion | None]) -
     def frames(case: CheckCase) -> Tensor:
         pipe = _pipeline(case, user, fusions)
         with torch.inference_mode():
-            return decoding_stream(pipe.vae)(case.latents[0, :, : pipe.settings.geometry.chunk_frames].to(pipe.device))
+            return pipe.vae.stream()(case.latents[0, :, : pipe.settings.geometry.chunk_frames].to(pipe.device))
 
     for case in user.family.check_cases():
         tolerance = max(case.tolerances[user.model.dtype], case.tolerances[scheme.name] if scheme else 0)

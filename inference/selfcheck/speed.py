@@ -13,15 +13,14 @@ from inference.checkpoint.random import RandomTensors
 from inference.checkpoint.reader import DitReader
 from inference.config.compose import instantiate
 from inference.core.dit import LayeredDiT
-from inference.core.family import Inputs
+from inference.core.family import Inputs, Noise
 from inference.core.layout import LinearFormat, LinearSpec
-from inference.core.noise import Noise
 from inference.core.settings import Settings
-from inference.engine.compiling import Fusion, fuse_dit
-from inference.engine.loop import Sampler
+from inference.engine.compiling import Fusion
+from inference.engine.sampler import Sampler
+from inference.job import Job
 from inference.kernels.products import linear
 from inference.kv.compressor import Native
-from inference.planning.job import Job
 from inference.planning.timing import Rates
 from inference.quant.formats import format_for
 from inference.reuse.policy import NoReuse
@@ -134,7 +133,7 @@ def measure(job: Job, device: torch.device, fusion: Fusion | None, clock: Clock 
         settings if job.on_gpu else _shrunk(settings), num_inference_steps=settings.model.accepted_steps(1)
     )
     dit, watch, geometry = random_dit(settings, device), _Stopwatch(device, clock), settings.geometry
-    fuse_dit(dit, fusion)
+    dit = dit.configured(dit.attention, fusion)
     dit.layers[0].register_forward_pre_hook(watch.entering)
     dit.layers[0].register_forward_hook(watch.leaving)
 

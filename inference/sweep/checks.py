@@ -19,8 +19,8 @@ SAMPLED_BYTES = 2**18
 
 def check_setting(setting: Setting, runs_here: bool) -> None:
     from inference.engine.pipeline import Pipeline
+    from inference.job import Job
     from inference.kv.compressor import KVCompressor
-    from inference.planning.job import Job
     from inference.reuse.policy import ReusePolicy
 
     settings = setting.settings
@@ -58,11 +58,11 @@ def check_entries(entries: Sequence[Entry], cases: Sequence[Case], runs_here: bo
         except InputError as error:
             raise InputError(f"With {' '.join(setting.overrides) or 'the defaults'}: {error}") from error
 
-    from inference.engine.arguments import make_request
+    from inference.engine.arguments import read_arguments
 
     for reference in {entry.reference.id: entry.reference for entry in entries}.values():
         for case in {(case.prompt, case.content): case for case in cases}.values():
-            make_request(reference.settings, case.prompt, image=case.image, video=case.video)
+            read_arguments(reference.settings, lambda: 0, case.prompt, image=case.image, video=case.video)
 
 
 def _fingerprint(location: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from inference.config.compose import instantiate
 from inference.core.settings import Settings
-from inference.planning.job import Job
+from inference.job import Job
 from inference.planning.work import count_work
 from inference.sweep.setting import Entry
 from inference.sweep.units import engineering

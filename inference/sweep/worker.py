@@ -105,7 +105,7 @@ class Worker:
         settings, arguments = entry.setting.settings, _arguments(entry.setting, case)
         generation = Pipeline(settings, stages=self.stages).stream(**arguments)
         chunks = [chunk for chunk in generation if len(chunk)]
-        frames, given, stats = np.concatenate(chunks), generation.request.pixels, generation.stats
+        frames, given, stats = np.concatenate(chunks), generation.job.given.pixels, generation.stats
         shown = np.concatenate([given, frames]) if "video" in arguments and given is not None else frames
         write_file(self.folder.file(entry.id, case.id, ".mp4"), video := _encoded(shown, settings.fps))
         if (kept := generation.kept_tokens) is not None and len(kept):

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from inference.checkpoint.random import RandomTensors
 from inference.checkpoint.reader import DitReader
 from inference.config.compose import compose
-from inference.engine.loading import prepare, weights_device
+from inference.engine.loading import configure, place, weights_device
 from inference.engine.pipeline import Pipeline
 from inference.quant.formats import format_for
 
@@ -111,7 +111,7 @@ def fake_pipeline(*overrides: str, **objects: Any) -> Pipeline:
     assert layout is not None
     device = torch.device(settings.device)
     reader = DitReader(EmptyFiles(layout.tensors(dtype, scheme)), layout, dtype, scheme)
-    dit = prepare(reader.load(weights_device(settings, device)), settings, device)
+    dit = configure(place(reader.load(weights_device(settings, device)), settings, device), settings)
     return Pipeline(settings, denoiser=dit, vae=objects.pop("vae", NoCodec()), **objects)
 
 

@@ -23,7 +23,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
-from inference.core.fusable import Fusable
+from inference.core.dit import Fusable
 from inference.engine.compiling import INDUCTOR_OPTIONS, Fusion
 from scripts.fake_cuda.card import Card
 from scripts.fake_cuda.watch import PRODUCTS, Watch

@@ -11,9 +11,9 @@ from inference.attention.dense import join, sdpa_attention
 from inference.attention.sparse import Sparse
 from inference.attention.tiles import joined_positions, tile_order
 from inference.config.compose import compose
+from inference.core.components import Site
 from inference.core.cost import Tally
 from inference.core.run import KV
-from inference.core.site import Site
 
 PROMPT = "a red circle moves right"
 SMALL = {"num_frames": 32, "num_inference_steps": 4, "output_type": "latent"}

@@ -22,7 +22,7 @@ from inference.checkpoint.locate import fetched
 from inference.cli.main import main
 from inference.config.compose import compose
 from inference.engine.files import Files
-from inference.engine.loop import Sampler
+from inference.engine.sampler import Sampler
 from inference.families.magi.files import t5_folder
 from inference.support.remote import HubFiles, WebFile
 from inference.support.resources import bundled

@@ -6,7 +6,7 @@ from PIL import Image
 
 from inference.cli.main import main
 from inference.engine import stage_cache
-from inference.engine.generation import Generation
+from inference.engine.session import Session
 from inference.families.magi.text import T5Encoder
 
 PROMPTS = ["a red circle moves right", "a blue square moves up", "a green triangle moves down"]
@@ -25,12 +25,12 @@ def batch(*overrides, file="prompts.txt"):
 
 def failing(monkeypatch, error, prompt, seed):
     def decode(self, latent):
-        if (self.request.cues[0].text, self.request.settings.seed) == (prompt, seed) and self.sampler.done:
+        if (self.job.given.cues[0].text, self.job.settings.seed) == (prompt, seed) and self.sampler.done:
             raise error
         return sound(self, latent)
 
-    sound = Generation.decode
-    monkeypatch.setattr(Generation, "decode", decode)
+    sound = Session.decode
+    monkeypatch.setattr(Session, "decode", decode)
 
 
 def test_a_stopped_batch_loads_each_stage_once_does_only_what_is_missing_and_equals_single_runs(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from inference.cli.main import main
 from inference.config.compose import compose
 from inference.core.run import KV
 from inference.families.magi.tiling import TiledVAE
-from inference.planning.job import job_for
+from inference.job import job_for
 from inference.planning.timing import estimate_time
 from inference.planning.work import count_work
 from inference.quant.int8 import Int8Linear

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from inference.cli.main import main
-from inference.engine.generation import Generation
+from inference.engine.session import Session
 from inference.evaluation.metrics import psnr
 from inference.media.files import claimed
 from inference.media.video import iter_video
@@ -55,7 +55,7 @@ def test_awkward_names_are_file_names(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_keeps_finished_chunks_and_the_earlier_file(tmp_path, monkeypatch, capsys):
-    decode, decoded = Generation.decode, []
+    decode, decoded = Session.decode, []
 
     def interrupted_at_the_third_chunk(self, latent):
         if len(decoded) == 2:
@@ -63,7 +63,7 @@ def test_ctrl_c_keeps_finished_chunks_and_the_earlier_file(tmp_path, monkeypatch
         decoded.append(decode(self, latent))
         return decoded[-1]
 
-    monkeypatch.setattr(Generation, "decode", interrupted_at_the_third_chunk)
+    monkeypatch.setattr(Session, "decode", interrupted_at_the_third_chunk)
     (tmp_path / "a.mp4").write_bytes(b"earlier")
     assert main(["generate", PROMPT, "-o", str(tmp_path / "a.mp4"), *QUICK]) == 130
     assert (tmp_path / "a.mp4").read_bytes() == b"earlier"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from inference.engine.compiling import fuse
+from inference.core.dit import Fusable, with_runner
 from inference.families.magi.block import Update
 from scripts.benchmark_traffic import decoder_traffic, layer_traffic
 from scripts.fake_cuda.card import Card, fake_pipeline, pretend
@@ -30,8 +30,8 @@ def graphs_of(card, *overrides):
     """Of the middle layer, over a chunk's steps, with the number of modules that they serve."""
     pipe, watch = fake_pipeline(*overrides), Watch()
     fusion, geometry = FakeFusion(card, watch), pipe.settings.geometry
-    modules = set(pipe.denoiser.fusable()) & set(pipe.denoiser.layers[1].modules())
-    fuse(modules, fusion)
+    pipe.denoiser.layers[1] = with_runner(pipe.denoiser.layers[1], fusion)
+    modules = [module for module in pipe.denoiser.layers[1].modules() if isinstance(module, Fusable)]
     frames = geometry.pixel_frames(2 * geometry.chunk_frames)
     sampler = pipe.stream(prompt_embeds=torch.empty(1, 8, geometry.text_channels), num_frames=frames).sampler
     with watch:

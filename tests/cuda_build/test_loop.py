@@ -5,7 +5,7 @@ import torch
 
 from inference import families
 from inference.families.magi.block import Update
-from inference.kv.cache import KVCache
+from inference.kv.store import KVStore
 from inference.planning.weights import dit_bytes
 from scripts.fake_cuda.card import fake_pipeline, pretend
 from scripts.fake_cuda.watch import DeviceFault, Watch
@@ -67,7 +67,7 @@ def test_the_second_gpu_gets_everything(model):
     ],
 )
 def test_methods(monkeypatch, models, overrides):
-    monkeypatch.setattr(KVCache, "require_sound", lambda cache: None)  # once a finished chunk, where the host waits
+    monkeypatch.setattr(KVStore, "require_sound", lambda cache: None)  # once a finished chunk, where the host waits
     with pretend(89):
         sample(fake_pipeline(*models["magi"], *overrides.split()), chunks=3)
 

@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 import inference
 from inference.config.compose import compose, instantiate
 from inference.engine import compiling
-from inference.engine.compiling import CACHE_VARIABLE, Fusion, compile_for, fuse, fuse_dit, keep_kernels
+from inference.engine.compiling import CACHE_VARIABLE, Fusion, choose_runners, keep_kernels
+from inference.engine.pipeline import Pipeline
 from inference.errors import InputError, MagiflowWarning
-from inference.families.magi.dit import MagiDiT
 from inference.families.magi.tiling import TiledVAE
+from inference.job import Job
 from inference.planning.fusing import fuses_decoder, fuses_dit
-from inference.planning.job import Job
 from inference.reuse.policy import ReusePolicy
 
 
@@ -37,9 +37,13 @@ def graphs():
     torch.compiler.reset()
 
 
+def run_by(pipe, fusion):
+    dit = pipe.denoiser.configured(pipe.denoiser.attention, fusion)
+    return Pipeline(pipe.settings, stages=pipe.stages, **pipe.objects | {"denoiser": dit})
+
+
 def compiled(pipe, graphs):
-    fuse_dit(pipe.denoiser, Fusion(strict=True, backend=lambda graph, inputs: graphs(graph, inputs)))
-    return pipe
+    return run_by(pipe, Fusion(strict=True, backend=lambda graph, inputs: graphs(graph, inputs)))
 
 
 def passes(case, out, relative_error):
@@ -84,17 +88,14 @@ CALL = {"prompt_embeds": torch.ones(1, 3, 64), "num_frames": 8, "num_inference_s
 
 def test_a_failure_is_one_line_and_the_run_goes_on(graphs, nano):
     pipe = inference.load("progress=false", "device=cpu")
-    fuse_dit(pipe.denoiser, Fusion(strict=False, backend=refusing))
     with pytest.warns(MagiflowWarning) as said:
-        got = pipe(**CALL).latents
+        got = run_by(pipe, Fusion(strict=False, backend=refusing))(**CALL).latents
     (message,) = [str(one.message) for one in said if one.category is MagiflowWarning]
     assert "RuntimeError: Failed to find C compiler. compile=false" in message
     assert "\n" not in message
     torch.testing.assert_close(got, nano(**CALL).latents, atol=1e-4, rtol=1e-4)
-    fuse_dit(pipe.denoiser, Fusion(strict=True, backend=refusing))
     with pytest.raises(Exception, match="Failed to find C compiler"):
-        pipe(**CALL)
-    fuse_dit(pipe.denoiser, None)
+        run_by(pipe, Fusion(strict=True, backend=refusing))(**CALL)
     assert torch.equal(pipe(**CALL).latents, nano(**CALL).latents)
 
 
@@ -125,28 +126,21 @@ def test_auto_compiles_what_repays_it(overrides, on_gpu, dit, decoder):
     assert (fuses_dit(job), fuses_decoder(job)) == (dit, decoder)
 
 
-def is_fused(dit):
-    return all(module.fusion for module in dit.fusable())
-
-
 @pytest.mark.parametrize(("triton", "major", "reason"), [(None, 8, "Triton is not installed"), (1, 7, "Tesla T4")])
 def test_each_call_decides_and_says_what_is_in_the_way(monkeypatch, triton, major, reason):
     card, gpu = SimpleNamespace(major=8, name="Tesla T4"), torch.device("cuda:0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(compiling, "find_spec", lambda name: 1)
-    dit = MagiDiT(compose().model.shape)
     for job, expected in (
         (planned(REAL), True),
         (planned(REAL, "num_inference_steps=4"), False),
         (planned(REAL), True),
     ):
-        compile_for(job, gpu, dit, None)
-        assert is_fused(dit) == expected
+        assert (choose_runners(job, gpu).dit is not None) == expected
     monkeypatch.setattr(compiling, "find_spec", lambda name: triton)
     card.major = major
     with pytest.warns(MagiflowWarning, match=reason):
-        compile_for(planned(REAL), gpu, dit, None)
-    assert not is_fused(dit)
+        assert choose_runners(planned(REAL), gpu) == (None, None)
 
 
 def test_an_unknown_choice_is_refused():
@@ -169,6 +163,6 @@ def test_kernels_are_kept_in_the_cache_unless_the_user_named_a_place(monkeypatch
 
 def test_the_decoders_layers_share_one_graph(graphs, parity, relative_error):
     unit, vae = load_file(parity / "units/vae.safetensors"), TiledVAE(str(parity / "checkpoints/vae"))
-    fuse(vae.fusable(), Fusion(strict=True, backend=lambda graph, inputs: graphs(graph, inputs)))
+    vae = vae.compiled(Fusion(strict=True, backend=lambda graph, inputs: graphs(graph, inputs)))
     assert relative_error(vae.decode_values(unit["small.latents"][0].float()), unit["small.decoded"]) <= 1e-5
     assert len(graphs) == 1

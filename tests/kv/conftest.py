@@ -5,12 +5,14 @@ import torch
 
 from inference.attention.dense import sdpa_attention
 from inference.config.compose import compose
+from inference.core.cost import Cost
 from inference.core.run import Caption, Heads, Route, Run
 from inference.core.schedule import Retained
 from inference.engine.pipeline import Pipeline
 from inference.families.magi.dit import MagiDiT
-from inference.kv.cache import KVCache
+from inference.kv.cache import CountingCache, KVCache
 from inference.kv.gated_delta import Parameters, write_parameters
+from inference.kv.store import KVStore
 
 TINY = (
     "model.shape.num_layers=2",
@@ -66,7 +68,7 @@ class Feeder:
 
     def __init__(self, method, settings, device="cpu"):
         method.check(settings)
-        self.cache, self.settings, self.device = KVCache(method, settings), settings, device
+        self.cache, self.settings, self.device = KVCache(KVStore(method, settings)), settings, device
         self.generator = torch.Generator().manual_seed(1)
         self.given = []
 
@@ -79,24 +81,25 @@ class Feeder:
 
     def store(self, chunks=1):
         """Returns the last layer's attention result."""
+        counting = CountingCache(self.cache, Cost(self.settings.geometry), self.cache.store.tally)
         for _ in range(chunks):
             chunk, heads = len(self.given), self.draw()
             self.given.append(heads)
             run = Run(Route(chunk, "clean", range(chunk)), None, 1.0, None, Caption(torch.empty(0, 1)), True, None)
-            for layer in range(len(self.cache.history)):
-                result = self.cache.attend(layer, run, heads, sdpa_attention)
+            for layer in range(len(self.cache.store.history)):
+                result = counting.attend(layer, run, heads, sdpa_attention)
                 self.cache.end_layer(layer)
-            self.cache.end_step(Retained())
+            self.cache.store.end_step(Retained())
         return result
 
     def kept(self):
-        blocks = self.cache.history[0].read(range(len(self.given)))
+        blocks = self.cache.store.history[0].read(range(len(self.given)))
         self.cache.end_layer(0)
         return torch.cat([block.keys for block in blocks], 1), torch.cat([block.values for block in blocks], 1)
 
     def reachable_bytes(self):
         """Of every storage that the histories refer to, whatever they say of themselves."""
-        storages, seen, waiting = {}, set(), list(self.cache.history)
+        storages, seen, waiting = {}, set(), list(self.cache.store.history)
         while waiting:
             item = waiting.pop()
             if isinstance(item, torch.Tensor):

@@ -53,10 +53,10 @@ def test_the_bytes_held_stay_within_the_budget(feeder, settings, kind, allocatio
     fed = feeder(method)
     for chunk in range(8):
         fed.store()
-        assert fed.cache.history_bytes_peak == method.history_bytes(settings, chunk + 1) <= 3000
-    assert fed.cache.history_bytes_peak == replace(method, allocation="even").history_bytes(settings, 8)
+        assert fed.cache.store.history_bytes_peak == method.history_bytes(settings, chunk + 1) <= 3000
+    assert fed.cache.store.history_bytes_peak == replace(method, allocation="even").history_bytes(settings, 8)
     if allocation != "heads":
-        first, last = (history.positions.shape[1] for history in fed.cache.history)
+        first, last = (history.positions.shape[1] for history in fed.cache.store.history)
         assert first > last if allocation == "pyramid" else last > 2 * first
 
 
@@ -74,8 +74,8 @@ def test_heads_compete_within_limits_and_padding_is_not_seen(feeder, favour):
         ranked = [sorted(tokens, key=lambda token: -scores[head, token]) for head, tokens in enumerate(seen)]
         contested = sorted((scores[head, token], head) for head in range(2) for token in ranked[head][5:15])[-10:]
         held = [sorted(ranked[head][: 5 + [winner for _, winner in contested].count(head)]) for head in range(2)]
-        assert [row.unique().tolist() for row in fed.cache.history[0].positions] == held
-    assert fed.cache.kept_share().sum() == 10
+        assert [row.unique().tolist() for row in fed.cache.store.history[0].positions] == held
+    assert fed.cache.store.kept_share().sum() == 10
     assert favour < 100 or list(map(len, held)) == [5, 15]
 
 
@@ -89,17 +89,17 @@ def test_merging_identical_keys_is_exact(feeder, seed, allocation):
         heads = draw()._replace(keys=gather(distinct, torch.randint(3 + seed, (2, 12), generator=generator)))
         merging.draw = full.draw = lambda heads=heads: heads
         torch.testing.assert_close(merging.store(), full.store())
-    (block,) = merging.cache.history[0].read(range(7))
+    (block,) = merging.cache.store.history[0].read(range(7))
     torch.testing.assert_close(block.bias.exp().sum(2), torch.full((2, 1), 7.0 * 12))
 
 
 def test_keys_that_are_not_near_are_dropped_and_packed_ones_are_not_rounded_again(feeder):
     merging, whole = feeder(Merge(threshold=0.99, bits=4)), feeder(Full(bits=4))
     merging.store(4), whole.store(4)
-    positions = merging.cache.history[0].positions.long()
+    positions = merging.cache.store.history[0].positions.long()
     for kept, everything in zip(merging.kept(), whole.kept(), strict=True):
         torch.testing.assert_close(kept, gather(everything, positions))
-    assert not merging.cache.history[0].read(range(4))[0].bias.any()
+    assert not merging.cache.store.history[0].read(range(4))[0].bias.any()
 
 
 def test_a_nan_score_is_an_error_and_infinity_is_not(feeder):
@@ -111,14 +111,14 @@ def test_a_nan_score_is_an_error_and_infinity_is_not(feeder):
 
     fed = feeder(Forced())
     fed.store(2)
-    assert fed.cache.kept_share().tolist() == [1, 0] * 12
+    assert fed.cache.store.kept_share().tolist() == [1, 0] * 12
     with pytest.raises(InputError, match=r"Loudest.score gave NaN in layer 0"):
         feeder(Loudest(favour=math.inf)).store(2)
 
 
 def test_a_nan_found_late_stops_the_video_before_its_chunk_is_given(tiny):
     generation = tiny(Window()).stream("a red circle moves right", num_frames=16)
-    generation.sampler.cache.history[1].spoilt = torch.tensor(True)
+    generation.sampler.cache.store.history[1].has_nan = torch.tensor(True)
     with pytest.raises(InputError, match="NaN in layer 1"):
         next(generation.latents())
 
@@ -130,7 +130,7 @@ def test_a_nan_found_late_stops_the_video_before_its_chunk_is_given(tiny):
 def test_no_shape_depends_on_the_scores(feeder, settings, method):
     fed = feeder(method, device="meta")
     assert fed.store(4).is_meta
-    assert fed.cache.history_bytes_peak == method.history_bytes(settings, 4)
+    assert fed.cache.store.history_bytes_peak == method.history_bytes(settings, 4)
 
 
 def test_objects_are_known_to_resume_states_as_they_were_released():

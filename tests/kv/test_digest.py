@@ -39,9 +39,9 @@ def test_cuts_equal_a_reference_that_goes_pair_by_pair(feeder, monkeypatch, keep
         fed.store()
         added = fed.given[-1].keys[1], fed.given[-1].values[1], torch.ones(12), torch.arange(12) + 12 * chunk
         held = reference_cut(*(map(torch.cat, zip(held, added, strict=True)) if held else added), keep)
-        (block,) = fed.cache.history[0].read(range(chunk + 1))
+        (block,) = fed.cache.store.history[0].read(range(chunk + 1))
         fed.cache.end_layer(0)
-        got = block.keys[1], block.values[1], block.bias[1, 0].exp(), fed.cache.history[0].positions[1].long()
+        got = block.keys[1], block.values[1], block.bias[1, 0].exp(), fed.cache.store.history[0].positions[1].long()
         torch.testing.assert_close(got, held)
 
 

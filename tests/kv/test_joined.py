@@ -40,6 +40,6 @@ def test_a_bias_is_kept():
 
 @pytest.mark.parametrize("name", ["base_v2v", "distill_v2v_default_reach"])
 def test_parity_when_joined_as_on_a_gpu(monkeypatch, case, relative_error, name):
-    monkeypatch.setattr(KVCache, "_for_kernel", lambda self, blocks: self._joined.join(blocks))
+    monkeypatch.setattr(KVCache, "_for_kernel", lambda self, blocks: self._join_buffer.join(blocks))
     case = case(name)
     assert relative_error(case.run().latents, case.tensors["latents"]) <= case.info["tolerance"]

@@ -7,7 +7,7 @@ import torch
 
 from inference import InputError
 from inference.cli.main import main
-from inference.engine.generation import Generation
+from inference.engine.session import Session
 from inference.kv.compressor import Full, Native
 from inference.kv.gated_delta import GatedDelta
 from inference.kv.importance import Importance
@@ -105,7 +105,7 @@ def test_generate_carries_on_after_a_stop(tmp_path, monkeypatch, capsys):
     command = ["generate", "--prompts", str(tmp_path / "story.txt"), "kv=novelty", "kv.bits=4", "num_frames=32"]
     command += ["num_inference_steps=4", "save_every_seconds=0", "device=cpu", "-o"]
     main([*command, str(tmp_path / "unbroken.mp4")])
-    decode, calls = Generation.decode, []
+    decode, calls = Session.decode, []
 
     def stop_at_the_third(self, latent):
         calls.append(latent)
@@ -113,7 +113,7 @@ def test_generate_carries_on_after_a_stop(tmp_path, monkeypatch, capsys):
             raise KeyboardInterrupt
         return decode(self, latent)
 
-    monkeypatch.setattr(Generation, "decode", stop_at_the_third)
+    monkeypatch.setattr(Session, "decode", stop_at_the_third)
     command.append(str(tmp_path / "out.mp4"))
     assert main(command)
     assert "--resume" in capsys.readouterr().err

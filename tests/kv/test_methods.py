@@ -9,7 +9,6 @@ import torch
 
 from inference import InputError
 from inference.config.compose import instantiate
-from inference.kv.cache import KVCache
 from inference.kv.compressor import Full, Native
 from inference.kv.digest import Digest
 from inference.kv.eviction import Evicting, gather
@@ -18,6 +17,7 @@ from inference.kv.history import Arrival
 from inference.kv.importance import UNITS, WEIGHTINGS, Importance
 from inference.kv.merge import Merge
 from inference.kv.novelty import Novelty, novelty
+from inference.kv.store import KVStore
 from inference.kv.window import Window
 from inference.reuse.drift import FlowCache
 
@@ -59,14 +59,14 @@ def test_budget_order_and_contents_over_many_cuts(method, budget, feeder, settin
     before = torch.empty(2, 0, dtype=torch.int64)
     for chunk in range(12):
         fed.store()
-        positions, (keys, values) = fed.cache.history[0].positions.long(), fed.kept()
+        positions, (keys, values) = fed.cache.store.history[0].positions.long(), fed.kept()
         assert min(12 * (chunk + 1), method.kept_tokens(settings)) <= keys.shape[1] <= budget * 12
         assert (positions.diff() > 0).all()
         for now, earlier in zip(positions.tolist(), before.tolist(), strict=True):
             assert set(now) <= {*earlier, *range(12 * chunk, 12 * chunk + 12)}
         assert torch.equal(keys, gather(torch.cat([heads.keys for heads in fed.given], 1), positions))
         assert torch.equal(values, gather(torch.cat([heads.values for heads in fed.given], 1), positions))
-        assert fed.cache.history_bytes_peak == method.history_bytes(settings, chunk + 1)
+        assert fed.cache.store.history_bytes_peak == method.history_bytes(settings, chunk + 1)
         before = positions
     whole = {"frame": 6, "chunk": 12}.get(getattr(method, "strategy", None), 1)
     assert (positions.view(2, -1, whole) % whole == torch.arange(whole)).all()
@@ -104,11 +104,11 @@ def test_a_budget_that_covers_the_history_is_full(method, three_passes, tiny):
 def test_storage_is_flat_over_200_chunks(method, bits, feeder):
     fed = feeder(replace(method, bits=bits, budget=1.5))
     fed.store(3)
-    early = fed.reachable_bytes(), fed.cache.history_bytes_peak
-    pairs = fed.cache.tally.attended_pairs
+    early = fed.reachable_bytes(), fed.cache.store.history_bytes_peak
+    pairs = fed.cache.store.tally.attended_pairs
     fed.store(197)
-    assert (fed.reachable_bytes(), fed.cache.history_bytes_peak) == early
-    assert fed.cache.tally.attended_pairs - pairs == 197 * 2 * 12 * (18 + 12)
+    assert (fed.reachable_bytes(), fed.cache.store.history_bytes_peak) == early
+    assert fed.cache.store.tally.attended_pairs - pairs == 197 * 2 * 12 * (18 + 12)
 
 
 @pytest.mark.parametrize("method", ["window", "importance", "novelty", "own"], indirect=True)
@@ -118,7 +118,7 @@ def test_heads_are_independent(method, feeder, settings):
     alone = method.history(0, settings)
     for chunk, heads in enumerate(fed.given):
         alone.add(chunk, heads._replace(keys=heads.keys[1:], values=heads.values[1:]), Arrival(heads.queries[2:, -6:]))
-    assert torch.equal(alone.positions[0], fed.cache.history[0].positions[1])
+    assert torch.equal(alone.positions[0], fed.cache.store.history[0].positions[1])
 
 
 @pytest.mark.parametrize("method", ["window", "gated_delta"], indirect=True)
@@ -128,7 +128,7 @@ def test_a_budget_in_bytes_holds_everything(method, bits, feeder, settings):
     fed = feeder(method)
     fed.store(10)
     one_token = method.bytes_for(settings, 1) - method.bytes_for(settings, 0)
-    assert 7000 - one_token < fed.cache.history_bytes_peak <= 7000
+    assert 7000 - one_token < fed.cache.store.history_bytes_peak <= 7000
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_units(budget, tokens, settings):
 def test_window_keeps_the_start_and_the_end(feeder):
     fed = feeder(Window(budget=1.5, sinks=0.25))
     fed.store(4)
-    assert fed.cache.kept_share().tolist() == [1] * 3 + [0] * 30 + [1] * 15
+    assert fed.cache.store.kept_share().tolist() == [1] * 3 + [0] * 30 + [1] * 15
 
 
 @pytest.mark.parametrize("length", [30, 3000], ids=["one block", "several blocks"])
@@ -163,7 +163,7 @@ def test_novelty_keeps_what_appeared_once(feeder):
         values = (shown if chunk == 2 else common) + 0.05 * torch.randn(2, 12, 16, generator=fed.generator)
         fed.draw = lambda values=values: scene._replace(values=values)
         fed.store()
-    assert fed.cache.kept_share()[[29, 30, -1]].tolist() == [1, 1, 1]
+    assert fed.cache.store.kept_share()[[29, 30, -1]].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("reuse", [None, FlowCache()])
@@ -203,7 +203,7 @@ def test_a_scorer_comes_from_a_file(tmp_path, monkeypatch, feeder):
     monkeypatch.syspath_prepend(tmp_path)
     fed = feeder(instantiate({"_target_": "my_scorer.Oldest", "budget": 0.5}))
     fed.store(3)
-    assert fed.cache.kept_share().tolist() == [1] * 6 + [0] * 30
+    assert fed.cache.store.kept_share().tolist() == [1] * 6 + [0] * 30
 
 
 def test_a_score_of_the_wrong_shape_is_named(feeder):
@@ -240,5 +240,5 @@ def test_refusals(kind, arguments, message, settings):
 def test_the_exact_cache_runs_on_meta(feeder, settings):
     fed = feeder(Full(), device="meta")
     assert fed.store(3).is_meta
-    assert fed.cache.history_bytes_peak == 3 * 2 * 2 * 2 * 12 * 16 * 4
-    assert KVCache(Window(), settings).kept_share().tolist() == []
+    assert fed.cache.store.history_bytes_peak == 3 * 2 * 2 * 2 * 12 * 16 * 4
+    assert KVStore(Window(), settings).kept_share().tolist() == []

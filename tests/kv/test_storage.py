@@ -22,8 +22,8 @@ def wide(settings):
 def test_bytes_and_error_at_head_size_128(bits, most_bytes, most_error, feeder, wide, relative_error):
     plain, packed = feeder(Full(), wide), feeder(Full(bits=bits), wide)
     plain.store(8), packed.store(8)
-    assert packed.cache.history_bytes_peak == Full(bits=bits).history_bytes(wide, 8)
-    assert packed.cache.history_bytes_peak <= most_bytes * plain.cache.history_bytes_peak
+    assert packed.cache.store.history_bytes_peak == Full(bits=bits).history_bytes(wide, 8)
+    assert packed.cache.store.history_bytes_peak <= most_bytes * plain.cache.store.history_bytes_peak
     for got, exact in zip(packed.kept(), plain.kept(), strict=True):
         assert got.dtype == torch.bfloat16
         assert relative_error(got, exact) < most_error * 1.05
@@ -47,7 +47,7 @@ def test_a_cut_does_not_round_again(feeder):
     cut, whole = feeder(Importance(bits=2)), feeder(Full(bits=2))
     cut.store(10), whole.store(10)
     for got, once in zip(cut.kept(), whole.kept(), strict=True):
-        torch.testing.assert_close(got, gather(once, cut.cache.history[0].positions.long()))
+        torch.testing.assert_close(got, gather(once, cut.cache.store.history[0].positions.long()))
 
 
 def test_four_bits_stay_above_40_db_on_nano(nano):
@@ -65,7 +65,9 @@ def test_native_packs_only_what_it_can_still_read(tiny, settings):
 def test_offloaded_history_is_on_the_host_and_gives_the_same(method, device, feeder):
     parked, resident = feeder(replace(method, offload=True), device=device), feeder(method, device=device)
     assert torch.equal(parked.store(6), resident.store(6))
-    assert all(part.is_cpu for history in parked.cache.history for held in history.segments for part in held.parts)
+    assert all(
+        part.is_cpu for history in parked.cache.store.history for held in history.segments for part in held.parts
+    )
 
 
 def test_history_is_fetched_one_layer_ahead(feeder, settings):
@@ -75,7 +77,7 @@ def test_history_is_fetched_one_layer_ahead(feeder, settings):
     end_layer = fed.cache.end_layer
 
     def note(layer):
-        fetched.append([index for index, history in enumerate(fed.cache.history) if history.segments[1].fetch])
+        fetched.append([index for index, history in enumerate(fed.cache.store.history) if history.segments[1].fetch])
         end_layer(layer)
 
     fed.cache.end_layer = note

@@ -61,7 +61,7 @@ def test_a_released_model_warns_of_the_cpu_before_any_download(monkeypatch, recw
         raise ConnectionAbortedError
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr("inference.planning.cpu.product_rate", lambda: 1e11)
+    monkeypatch.setattr("inference.planning.check.product_rate", lambda: 1e11)
     monkeypatch.setattr("inference.engine.files.Files.ensure", refuse)
     with pytest.raises(ConnectionAbortedError):
         inference.load("model=magi_4.5b_distill", f"device={device}", "check_memory=false").stream("a fox")

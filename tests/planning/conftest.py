@@ -3,7 +3,7 @@ import math
 import pytest
 
 from inference.config.compose import compose, instantiate
-from inference.planning.job import Job
+from inference.job import Job
 
 
 @pytest.fixture(scope="session")

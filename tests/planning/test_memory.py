@@ -67,7 +67,7 @@ def test_sampling(job, overrides):
 
 @pytest.mark.parametrize(("height", "width", "batch"), [(720, 720, 4), (480, 848, 1)])
 def test_decoding(monkeypatch, job, height, width, batch):
-    monkeypatch.setattr("inference.core.coders.require_finite", lambda *_: None)
+    monkeypatch.setattr("inference.core.components.require_finite", lambda *_: None)
     planned = job("model=magi_4.5b_base", f"height={height}", f"width={width}", f"model.vae.tile_batch={batch}")
     vae = TiledVAE(planned.settings.model.vae["path"], "bfloat16", tile_batch=batch)
     with torch.device("meta"):

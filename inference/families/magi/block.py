@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from inference.core.dit import Batch
-from inference.core.fusable import Fusable
+from inference.core.dit import Batch, Fusable
 from inference.core.run import KV, Attention, Cache, Caption, Heads
 from inference.families.magi.rotary import rotate_normalised
 from inference.families.magi.shape import DitShape

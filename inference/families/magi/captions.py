@@ -1,8 +1,7 @@
 """Each chunk's caption: the prompt's rows behind the special tokens that the flags ask for."""
 
 import zipfile
-from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inference.core.family import Prompts, prompt_at
 from inference.core.run import Caption
 from inference.errors import InputError, require
 
@@ -56,33 +56,28 @@ class Captions:
 
     def __init__(
         self,
-        prompts: Sequence[tuple[int, Tensor]],
+        prompts: Prompts,
         null: Tensor,
         special: SpecialTokens | None,
         flags: Collection[str],
         chunks: int,
         max_rows: int,
     ) -> None:
-        """`prompts` has each prompt's first chunk and its T5 rows, in order."""
-        self.prompts, self.special, self.flags, self.chunks, self.max_rows = (
-            prompts,
-            special,
-            flags,
-            chunks,
-            max_rows,
-        )
+        self.prompts, self.special, self.flags = prompts, special, flags
+        self.chunks, self.max_rows = chunks, max_rows
         if special is not None and "NEG_PROMPT" in flags:
             null = torch.cat([special.negative.to(null.device), null[:-NEGATIVE_ROWS]])
         self.null = Caption(null)
         self._latest: dict[tuple[int, tuple[int, ...]], Caption] = {}
 
     def for_chunk(self, chunk: int) -> Caption:
-        which = max(0, bisect_right(self.prompts, chunk, key=lambda prompt: prompt[0]) - 1)
+        """Return the chunk's caption, whose duration token counts down the video's last chunks."""
+        start, prompt = prompt_at(self.prompts, chunk)
         duration = FIRST_DURATION_ROW + min(self.chunks - 1 - chunk, LONGEST_DURATION)
         rows = tuple(row for flag, row in {"PAD_DURATION": duration, **FLAG_ROWS}.items() if flag in self.flags)
-        if (which, rows) not in self._latest:
-            text = self.prompts[which][1].float().cpu()
+        if (start, rows) not in self._latest:
+            text = prompt.float().cpu()
             if self.special is not None:
                 text = torch.cat([self.special.others[list(rows)], text])
-            self._latest = {(which, rows): Caption(text[: self.max_rows].to(self.null.rows.device, non_blocking=True))}
-        return self._latest[which, rows]
+            self._latest = {(start, rows): Caption(text[: self.max_rows].to(self.null.rows.device, non_blocking=True))}
+        return self._latest[start, rows]

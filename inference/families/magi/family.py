@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -10,9 +10,10 @@ from torch import Tensor
 from inference.checkpoint.downloaded import at_hand
 from inference.checkpoint.files import TensorFiles
 from inference.core.case import CheckCase
+from inference.core.components import Denoiser
 from inference.core.cost import FP32, Cost
-from inference.core.family import Diffusion, Family, Inputs
-from inference.core.run import Caption, Denoiser, Positions, Route, Run
+from inference.core.family import Diffusion, Family, Inputs, Prompts
+from inference.core.run import Caption, Positions, Route, Run
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.families.magi.block import slabs
@@ -66,6 +67,9 @@ class MagiDiffusion(Diffusion):
             positions=positions,
         )
 
+    def steer(self, schedule: Schedule, prompts: Prompts) -> None:
+        self.captions.prompts = prompts
+
     def finish(self, chunk: int, latent: Tensor) -> None:
         self._tables.pop(chunk - 1, None)  # if it had no clean run
         self._negative.pop(chunk, None)
@@ -117,6 +121,7 @@ class Magi(Family):
     """MAGI-1 (Sand AI): up to four chunks in flight, Euler steps, and one pass or three-pass guidance."""
 
     runs_token_subsets = True
+    steerable = True
     released_dtype = "bfloat16"
 
     def __init__(self, settings: Settings) -> None:
@@ -132,6 +137,7 @@ class Magi(Family):
             chunks=timeline.chunks,
             prefix_chunks=timeline.prefix_frames // sampler.chunk_width,
             window=sampler.window_size,
+            switches=timeline.switches,
             sees_all=timeline.sees_all,
             alone_run=timeline.alone_run,
         )
@@ -144,7 +150,7 @@ class Magi(Family):
         captions = partial(
             Captions,
             null=null,
-            special=self._special(),
+            special=self._special,
             flags=model.flags,
             chunks=chunks,
             max_rows=model.shape.caption_max_length,
@@ -159,6 +165,7 @@ class Magi(Family):
     def clean_prompt(self, prompt: str) -> str:
         return clean_prompt(prompt, self.model.vocabulary)
 
+    @cached_property
     def _special(self) -> SpecialTokens | None:
         model = self.model
         if not (model.flags and model.special_tokens):
@@ -175,7 +182,7 @@ class Magi(Family):
 
     def check_files(self) -> None:
         if all(map(at_hand, self.remote_files())):
-            self._special()
+            _ = self._special
 
     def check_cases(self) -> list[CheckCase]:
         return stored_cases()

@@ -37,7 +37,7 @@ def guidance_jumps(schedule: MagiSchedule) -> tuple[int, ...]:
 
 def _route(schedule: MagiSchedule, step: int, chunk: int, kind: Pass, needs: ReuseNeeds) -> Route:
     if kind == "alone":
-        return Route(chunk, kind, hold=needs.runs_subsets)
+        return Route(chunk, kind, hold=needs.runs_subsets, blind=True)
     oldest, first = schedule.oldest_seen(chunk, step - schedule.entry(chunk)), schedule.in_flight(step).start
     neighbours: list[RunKey] = [(other, kind) for other in range(max(oldest, first), chunk)]
     finished = schedule.just_finished(step)

@@ -2,16 +2,17 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from inference.checkpoint.locate import is_remote
-from inference.core.coders import CodecFootprint, as_bytes
+from inference.core.components import CodecFootprint, VideoCodec, as_bytes
 from inference.core.cost import FP32
-from inference.core.fusable import Fusable
+from inference.core.dit import Runner, with_runner
 from inference.core.settings import DTYPES, Component, Settings
 from inference.errors import require, require_choice, require_whole
 from inference.families.magi.files import remote_vae, vae_folder
@@ -51,7 +52,7 @@ def _stitch(tiles: Sequence[Tensor], columns: int, scale: int, from_blended: boo
     return torch.cat([torch.cat(kept[row : row + columns], -1) for row in range(0, len(kept), columns)], -2)
 
 
-class TiledVAE:
+class TiledVAE(VideoCodec):
     """Local files are checked at once. Weights load at first use, onto the input's device."""
 
     def __init__(self, path: str, dtype: str = "float32", scale_factor: float = 0.18215, tile_batch: int = 4) -> None:
@@ -64,6 +65,8 @@ class TiledVAE:
         if not is_remote(path):
             self.check_files()
         self._loaded: list[ViTVAE] = []
+        self._loading, self._encoding = threading.Lock(), threading.Lock()
+        self._runner: Runner | None = None
         self._deal: Callable[..., list[Tensor]] | None = None
 
     @staticmethod
@@ -107,15 +110,17 @@ class TiledVAE:
 
     @property
     def network(self) -> ViTVAE:
-        """Its encoder is empty until something is encoded."""
-        if not self._loaded:
-            with torch.inference_mode(False):
-                self._loaded.append(load_vae(vae_folder(self.path), self.dtype, "decoder"))
+        """The ViT, which the first thread to ask for it loads. Its encoder is empty until something is encoded."""
+        with self._loading:
+            if not self._loaded:
+                with torch.inference_mode(False):
+                    self._loaded.append(load_vae(vae_folder(self.path), self.dtype, "decoder"))
         return self._loaded[0]
 
-    def fusable(self) -> Iterator[Fusable]:
-        """The decoder's layers. The encoder runs once a video."""
-        return (block for block in self.network.decoder.blocks if isinstance(block, Fusable))
+    def compiled(self, runner: Runner) -> "TiledVAE":
+        shared = copy.copy(self)
+        shared._runner = runner
+        return shared
 
     def dealing_tiles(self, deal: Callable[..., list[Tensor]]) -> "TiledVAE":
         """The same weights, with tiles run through `deal(run_tiles, network, tiles)`."""
@@ -144,21 +149,24 @@ class TiledVAE:
 
     @torch.no_grad()
     def encode(self, frames: Tensor) -> Tensor:
-        if next(self.network.encoder.parameters()).is_meta:
-            with torch.inference_mode(False):
-                self.network.encoder = load_vae(vae_folder(self.path), self.dtype, "encoder").encoder
-        encoder = self.network.encoder.to(frames.device)
         if len(frames) == 1:
             frames = frames.expand(TIME_FACTOR, -1, -1, -1)
         pieces = frames.movedim(-1, 0).split(PIECE_LATENTS * TIME_FACTOR, dim=1)
-        latents = [self._tiled(encoder, piece / 127.5 - 1, encoding=True) for piece in pieces]
-        encoder.cpu()  # it is needed once a video, so it leaves the GPU to the DiT
+        with self._encoding:
+            if next(self.network.encoder.parameters()).is_meta:
+                with torch.inference_mode(False):
+                    self.network.encoder = load_vae(vae_folder(self.path), self.dtype, "encoder").encoder
+            encoder = self.network.encoder.to(frames.device)
+            latents = [self._tiled(encoder, piece / 127.5 - 1, encoding=True) for piece in pieces]
+            encoder.cpu()  # it is needed once a video, so it leaves the GPU to the DiT
         return torch.cat(latents, dim=1) * self.scale_factor
 
     @torch.no_grad()
     def decode_values(self, latents: Tensor) -> Tensor:
         """[frames, height, width, 3] in about [-1, 1]."""
         decoder = self.network.decoder.to(latents.device)
+        if self._runner is not None:
+            decoder = with_runner(decoder, self._runner)
         pieces = (latents / self.scale_factor).split(PIECE_LATENTS, dim=1)
         return torch.cat([self._tiled(decoder, piece, encoding=False) for piece in pieces], dim=1).movedim(0, -1)
 

@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from inference.attention.dense import batched_attention
-from inference.core.fusable import Fusable
+from inference.core.dit import Fusable
 from inference.kernels.products import Linear, linear
 
 EPS = 1e-5

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from inference.core.dit import Batch
-from inference.core.fusable import Fusable
+from inference.core.dit import Batch, Fusable
 from inference.core.run import KV, Attention, Cache, Caption, Heads
 from inference.families.wan.rotary import rotate
 from inference.families.wan.shape import WanShape

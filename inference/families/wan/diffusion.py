@@ -1,6 +1,7 @@
 """Few-step sampling: each step predicts the finished block, and the next starts from that with fresh noise."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.core.family import Diffusion, Inputs
+from inference.core.family import Diffusion, Inputs, Prompts, prompt_at
 from inference.core.run import Caption, Flight, Positions, Route, Run
+from inference.core.schedule import Schedule
 from inference.families.wan.schedule import WanSchedule
 from inference.families.wan.settings import NOISIEST
 
@@ -26,13 +28,16 @@ class WanDiffusion(Diffusion):
         self._finished: dict[int, Tensor] = {}
 
     def _caption(self, chunk: int) -> Caption:
-        """The padding is attended to, so it is part of the caption."""
-        prompt = self.schedule.prompt_of(chunk)
-        if prompt not in self._captions:
-            rows = self.inputs.prompts[prompt][1][: self.text_rows]
-            rows = rows.to(self.inputs.noise.device, torch.float32, non_blocking=rows.is_cpu)
-            self._captions = {prompt: Caption(F.pad(rows, (0, 0, 0, self.text_rows - len(rows))))}
-        return self._captions[prompt]
+        """Return the chunk's caption. Wan attends to the padding, so that is part of it."""
+        start, rows = prompt_at(self.inputs.prompts, chunk)
+        if start not in self._captions:
+            rows = rows[: self.text_rows].to(self.inputs.noise.device, torch.float32, non_blocking=rows.is_cpu)
+            self._captions = {start: Caption(F.pad(rows, (0, 0, 0, self.text_rows - len(rows))))}
+        return self._captions[start]
+
+    def steer(self, schedule: Schedule, prompts: Prompts) -> None:
+        assert isinstance(schedule, WanSchedule)
+        self.schedule, self.inputs = schedule, replace(self.inputs, prompts=prompts)
 
     def run(self, route: Route, latent: Tensor, own: int | None, step: int) -> Run:
         chunk = route.chunk

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from inference.core.case import CheckCase
+from inference.core.components import Denoiser
 from inference.core.cost import Cost
 from inference.core.family import Family, Inputs
 from inference.core.layout import TensorSource
-from inference.core.run import Denoiser
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.errors import MagiflowWarning, require
@@ -54,6 +54,7 @@ class Wan(Family):
 
     takes_euler_steps = False
     noises_prefix = False
+    steerable = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -82,6 +83,7 @@ class Wan(Family):
             chunks=timeline.chunks,
             prefix_chunks=timeline.prefix_frames // block,
             switches=timeline.switches,
+            steerable=timeline.steerable,
             sees_all=timeline.sees_all,
         )
 
@@ -111,14 +113,15 @@ class Wan(Family):
         return frames - (frames - least) % geometry.chunk_pixel_frames
 
     def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
-        schedule, geometry, trained = self.schedule(timeline), self.settings.geometry, self.model.trained_frames
+        geometry, trained = self.settings.geometry, self.model.trained_frames
         frames = timeline.chunks * geometry.chunk_frames
         if renoise is not None:
-            wanted = [schedule.steps - 1, 1, *geometry.latent_shape(frames - timeline.prefix_frames)]
+            wanted = [self.settings.num_inference_steps - 1, 1, *geometry.latent_shape(frames - timeline.prefix_frames)]
             require(list(renoise.shape) == wanted, f"renoise is {list(renoise.shape)}. For this call give {wanted}.")
         if trained is not None and frames > trained:
-            window = f"a window of {self.model.sampler.window_frames} latent frames, in bounded memory"
-            sight = window if schedule.reach else "all the history that kv= keeps"
+            sight = f"a window of {self.model.sampler.window_frames} latent frames, in bounded memory"
+            if timeline.sees_all or self.model.sampler.window_frames is None:
+                sight = "all the history that kv= keeps"
             warnings.warn(
                 f"{self.model.name} was made for up to {geometry.pixel_frames(trained)} frames, any prefix included. "
                 f"It goes on with {sight}, but the picture may drift.",

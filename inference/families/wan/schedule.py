@@ -16,8 +16,8 @@ class WanSchedule(Schedule):
     """One block at a time. Its first step also carries the clean run of the block before, or the refresh."""
 
     sampler: WanSampler
-    switches: tuple[int, ...] = ()
-    """The blocks at which a new prompt starts."""
+    steerable: bool = False
+    """Whether a new prompt may start at any block, so that all that its refresh needs must be kept."""
     sees_all: bool = False
     """Whether the window gives way to all the history that is kept."""
 
@@ -44,9 +44,6 @@ class WanSchedule(Schedule):
         block = self.sampler.block_frames
         return range(frames.start // block, math.ceil(frames.stop / block)) if frames else range(0)
 
-    def prompt_of(self, chunk: int) -> int:
-        return bisect_right(self.switches, chunk)
-
     def refreshed(self, switch: int) -> range:
         """The frames that are run again before this block, under its new prompt."""
         sampler, end = self.sampler, switch * self.sampler.block_frames
@@ -55,13 +52,19 @@ class WanSchedule(Schedule):
         return range(end - sampler.window_frames + sampler.global_sink * sampler.sink_frames, end)
 
     def next_refreshed(self, chunk: int) -> range:
-        """The blocks that the first refresh after this block covers."""
-        index = self.prompt_of(chunk)
-        return self._blocks(self.refreshed(self.switches[index])) if index < len(self.switches) else range(0)
+        """Return the blocks that the first refresh after this block can cover."""
+        if self.steerable:
+            return self._blocks(self.refreshed(chunk + 1))
+        passed = bisect_right(self.switches, chunk)
+        if passed == len(self.switches):
+            return range(0)
+        return self._blocks(self.refreshed(self.switches[passed]))
 
     def _sinks(self, chunk: int) -> range:
-        prompt = self.prompt_of(chunk)
-        first = self.refreshed(self.switches[prompt - 1]).start if prompt and not self.sampler.global_sink else 0
+        """Return the frames that are this block's sinks. Unless they are global, each refresh chooses new ones."""
+        switch, first = self.last_switch(chunk), 0
+        if switch is not None and not self.sampler.global_sink:
+            first = self.refreshed(switch).start
         return range(first, first + self.sampler.sink_frames)
 
     def _seen(self, chunk: int) -> tuple[range, range]:

@@ -126,4 +126,4 @@ class WanSettings(ModelSettings):
         require_whole("model.layers", 1 if self.layers is None else self.layers, 1, 1000)
         alpha = self.lora_alpha
         require(alpha is None or math.isfinite(alpha), f"model.lora_alpha={alpha} must be a number, or null.")
-        self.geometry(settings.height, settings.width)
+        _ = self.shape  # which refuses a bad config.json

@@ -11,7 +11,7 @@ from einops import rearrange
 from torch import Tensor
 
 from inference.checkpoint.locate import is_remote
-from inference.core.coders import CodecFootprint, as_bytes
+from inference.core.components import CodecFootprint, VideoCodec, as_bytes
 from inference.core.settings import DTYPES, Settings
 from inference.errors import require_choice, require_whole
 from inference.families.wan.files import remote_vae, vae_file
@@ -84,7 +84,7 @@ class DecodingStream:
         return torch.cat([as_bytes(piece, rounds=True) for piece in self.values(latents)]).contiguous()
 
 
-class WanVAE:
+class WanVAE(VideoCodec):
     """From Wan2.1_VAE.pth or a diffusers folder. Local files are checked at once; weights load at first use.
 
     `tile_batch` frames go through the decoder at a time. Fewer take less memory, and give the same video.

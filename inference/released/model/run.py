@@ -1,1 +1,2 @@
-from inference.core.run import Cache, Caption, Denoiser, Heads, Positions, Route, Run
+from inference.core.components import Denoiser
+from inference.core.run import Cache, Caption, Heads, Positions, Route, Run

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from inference.engine.compiling import Fusion, fuse_dit
+from inference.engine.compiling import Fusion
 from inference.families.wan.vae import WanVAE
 
 WAN = Path(__file__).parents[2] / "data" / "wan"
@@ -68,6 +68,7 @@ def test_compiled_layers_are_three_graphs_for_all_layers_steps_and_refreshes(wan
     case, graphs = wan_case("longlive_switch"), []
     pipe = case.pipeline("compile=false")
     torch.compiler.reset()
-    fuse_dit(pipe.denoiser, Fusion(strict=True, backend=lambda graph, inputs: graphs.append(graph) or graph))
+    fusion = Fusion(strict=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    pipe = pipe.variant(denoiser=pipe.denoiser.configured(pipe.denoiser.attention, fusion))
     assert relative_error(case.run(pipe).latents, case.tensors["latents"]) < case.info["tolerance"]
     assert len(graphs) == 3

@@ -172,7 +172,9 @@ def test_a_seed_gives_the_same_start_at_any_length(pipe):
 
 def test_the_fresh_noise_is_new_at_every_step_and_block(pipe):
     sampler = pipe.variant("model.sampler.steps=[1000,700,400]").stream(prompt_embeds=drawn(1, 5, 24)).sampler
-    draws = [z for chunk in (0, 1) for z in (sampler.noise.for_chunk(chunk), *sampler.diffusion._fresh_noise(chunk))]
+    draws = [
+        z for chunk in (0, 1) for z in (sampler.inputs.noise.for_chunk(chunk), *sampler.diffusion._fresh_noise(chunk))
+    ]
     draws = torch.stack(draws).flatten(1)
     assert (draws @ draws.T / draws.shape[1] - torch.eye(6)).abs().max() < 0.2
 

@@ -1,0 +1,237 @@
+"""The parts of a pipeline that a user can replace, and what each of them can declare about itself.
+
+Every optional member has its default here. A user's object need not inherit from these classes: `adapt` gives it
+the defaults that it lacks, at the place where it comes in.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from inference.core.cost import Tally
+from inference.core.geometry import Geometry
+from inference.core.run import KV, Cache, Notes, Run
+from inference.errors import require
+
+if TYPE_CHECKING:
+    from inference.core.dit import Runner
+    from inference.core.settings import Settings
+    from inference.support.remote import Remote
+
+Interface = TypeVar("Interface")
+
+TokenPositions = range | Tensor
+"""The indices of some tokens in the whole video, as a range or as a tensor [1 or KV heads, tokens]."""
+
+
+class Coder:
+    """The members that a text encoder and a VAE share. They concern its files."""
+
+    @staticmethod
+    def remote_files(settings: "Settings") -> Sequence["Remote"]:
+        """Return the files that must be downloaded before it can load."""
+        return ()
+
+    def check_files(self) -> None:
+        """Raise `InputError` if its files are damaged. This is called before anything is denoised."""
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder or file of its weights, whose fingerprint goes into records and saved states."""
+        return None
+
+
+class TextEncoder(Coder):
+    """The first stage, which turns prompts into rows of numbers."""
+
+    def encode(self, prompts: Sequence[str], max_tokens: int) -> list[Tensor]:
+        """Return the rows [tokens, caption channels] of each cleaned prompt, without padding."""
+        raise NotImplementedError
+
+    def kept_loaded(self) -> AbstractContextManager[None]:
+        """Return a context during which weights that get loaded are not freed again."""
+        return nullcontext()
+
+    @classmethod
+    def footprint(cls, settings: "Settings") -> int:
+        """Return the bytes of its weights, for `plan`."""
+        return 0
+
+    @classmethod
+    def stays_mapped(cls, settings: "Settings") -> bool:
+        """Return whether its weights are used as its files hold them, and so need not fit in memory."""
+        return False
+
+
+class CodecFootprint(NamedTuple):
+    """A VAE's bytes and work at some settings."""
+
+    decoder: int = 0
+    encoder: int = 0
+    scratch: int = 0
+    """The most bytes that decoding a chunk holds besides the weights."""
+    state: int = 0
+    """The bytes that a stream keeps between chunks."""
+    flops: int = 0
+    """The FLOPs of decoding one chunk."""
+    attention_flops: int = 0
+    """The part of `flops` that is attention."""
+    spared_by_fusing: int = 0
+    """The bytes of memory traffic that compiling spares in each chunk."""
+
+
+@dataclass(frozen=True)
+class _StatelessStream:
+    """The stream of a VAE whose chunks decode independently."""
+
+    decode: Callable[[Tensor], Tensor]
+
+    def __call__(self, latents: Tensor) -> Tensor:
+        return self.decode(latents)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class VideoCodec(Coder):
+    """The last stage: a VAE, which converts between frames and latents."""
+
+    def encode(self, frames: Tensor) -> Tensor:
+        """Turn bytes [frames, height, width, 3] into latents [channels, latent frames, rows, columns]."""
+        raise NotImplementedError
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Turn the latents of a video, from its start, into bytes."""
+        raise NotImplementedError
+
+    def stream(self) -> Callable[[Tensor], Tensor]:
+        """Return a callable that decodes one video's pieces in turn. A fork copies it with `copy.deepcopy`."""
+        return _StatelessStream(self.decode)
+
+    def compiled(self, runner: "Runner") -> "VideoCodec":
+        """Return a VAE with the same weights, whose decoder runs through compiled kernels."""
+        return self
+
+    def dealing_tiles(self, deal: Callable[..., list[Tensor]]) -> "VideoCodec":
+        """Return a VAE with the same weights, which lets `deal` share its tiles out among several processes."""
+        return self
+
+    @staticmethod
+    def footprint(settings: "Settings") -> CodecFootprint:
+        """Return its bytes and work, for `plan`."""
+        return CodecFootprint()
+
+
+class Denoiser:
+    """The middle stage, which takes each run through its layers and calls the cache in each."""
+
+    takes_shortcuts = False
+    """Whether it honours `Run.shortcut`."""
+    attends_through_cache = True
+    """This is false if it computes attention itself, and only hands the cache its K/V."""
+
+    def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
+        """Return each run's velocity, shaped like its latent and 0 at tokens left out, or None if it needs none."""
+        raise NotImplementedError
+
+    def embed(self, latent: Tensor) -> Tensor:
+        """Return the latent's tokens [tokens, width] as they enter the first layer."""
+        raise NotImplementedError
+
+    def null_caption(self) -> Tensor:
+        """Return the rows that stand for no prompt."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A site tells an attention where it is: in which layer of which run, and which tokens it has been given."""
+
+    layer: int
+    chunk: int
+    step: int
+    """The global step."""
+    kind: str
+    """The run's pass."""
+    query_positions: TokenPositions
+    key_positions: Sequence[TokenPositions]
+    """The positions of each block's keys, oldest block first. The last block is the run's own."""
+    geometry: Geometry
+    tally: Tally
+    notes: Notes = field(default_factory=dict)
+    """The attention keeps here what it remembers of this video."""
+
+
+class AttentionBackend:
+    """An `attention=` choice. It is called for self-attention and for cross-attention."""
+
+    takes_bias = True
+    """Whether it can add a block's bias to the logits."""
+    least_generation: int | None = None
+    """If this is set, it needs bfloat16 and a GPU of at least this major compute capability."""
+    reads_in_place = False
+    """Whether large bf16 runs on a CPU read the blocks where they lie, without joining them."""
+    self_attention: Any = None
+    """A method `(queries, blocks, site)` of this name takes the self-attention, and counts its own work."""
+    pairs: Any = None
+    """A method `(geometry, queries, own, others)` of this name tells `plan` how many pairs it computes."""
+
+    def __call__(self, queries: Tensor, blocks: Sequence[KV]) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error that `magiflow check` allows it, beyond rounding."""
+        return 0.0
+
+    def scratch_bytes(self, geometry: Geometry, seen_bytes: float, on_gpu: bool) -> float:
+        """Return the temporary bytes of a call over so many bytes of K/V, if they exceed a join's."""
+        return 0
+
+
+class _Adapter:
+    """Shows a component's own members, and an interface's defaults for those that it lacks."""
+
+    def __init__(self, component: Any, interface: type) -> None:
+        self._component, self._interface = component, interface
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(self._component, name):
+            return getattr(self._component, name)
+        default = inspect.getattr_static(self._interface, name)
+        if hasattr(default, "__get__"):  # a method or a property, which must be bound
+            return default.__get__(self, self._interface)
+        return default
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._component(*arguments)
+
+
+def adapt(component: Any, interface: type[Interface]) -> Interface:
+    """Return the component with every member of the interface. It may be an object, or a config's `_target_`."""
+    if isinstance(component, interface | _Adapter):
+        return cast(Interface, component)
+    return cast(Interface, _Adapter(component, interface))
+
+
+def require_finite(stage: str, *tensors: Tensor) -> None:
+    """Refuse a stage's output if it holds NaN or infinity. This waits for the device, so call it once a chunk."""
+    require(
+        all(tensor.isfinite().all() for tensor in tensors),
+        f"The {stage} gave NaN or infinity. Most likely its weights are damaged: download them again.",
+    )
+
+
+def as_bytes(values: Tensor, rounds: bool = False) -> Tensor:
+    """Turn a decoder's values, from -1 to 1, into bytes. They are rounded down unless `rounds` is set."""
+    require_finite("VAE", values.sum())  # NaN would silently turn black
+    levels = (127.5 * (values + 1)).clamp(0, 255)
+    if rounds:
+        levels = levels.round()
+    return levels.to(torch.uint8)

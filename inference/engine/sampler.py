@@ -1,0 +1,287 @@
+"""The sampler: at each step, let the policy thin the chunks, plan their runs, denoise, and move the latents."""
+
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inference.core.components import Denoiser, adapt
+from inference.core.cost import Tally
+from inference.core.family import Diffusion, Inputs, Prompts
+from inference.core.run import Cache, Flight, Notes, Run, copied
+from inference.core.schedule import Planned
+from inference.errors import MagiflowWarning, require
+from inference.job import Job
+from inference.kv.cache import CountingCache, KVCache, Watcher, WatchingCache
+from inference.kv.store import KVStore
+from inference.reuse.policy import Choice, Window
+from inference.reuse.shortcut import LayerShortcut
+
+STARVED_ABOVE = 0.15
+"""The leftover noise at which a chunk is reported as starved."""
+RECENT_CHUNKS = 64
+"""A video without an end keeps its stats by chunk for only so many finished chunks."""
+
+Running = dict[int, Tensor | None]
+"""The chunks to run in a step, each with the indices of its tokens, or with None for all of them."""
+
+
+class Sampler:
+    """Denoises one video. Between steps, its `state` is all that another sampler needs to carry on."""
+
+    def __init__(self, job: Job, denoiser: Denoiser, inputs: Inputs) -> None:
+        self.job, self.denoiser, self.inputs = job, adapt(denoiser, Denoiser), inputs
+        self.policy, self.geometry, self.schedule = job.reuse, job.settings.geometry, job.schedule
+        self.diffusion = job.settings.family.diffusion(self.schedule, denoiser, inputs)
+        self.cost, self.clock = job.settings.family.cost, self.schedule.clock
+        self.needs = self.policy.needs(self.clock, self.geometry.layers)
+        self.skippable = self.policy.skippable_layers(self.geometry.layers)
+        require(
+            not self.skippable or self.denoiser.takes_shortcuts,
+            f"{type(self.policy).__name__} skips layers, which {type(denoiser).__name__} cannot. Use another reuse=.",
+        )
+        self.store = KVStore(job.kv, job.settings, promotes=not self.needs.clean_runs)
+        self.cache = KVCache(self.store)
+        self.watcher: Watcher | None = None
+        self.step = 0
+        self.flights: dict[int, Flight] = {}
+        self.finished: Tensor | None = None
+        """The latent of the newest finished chunk."""
+        self.notes: Notes = {}
+        self._has_warned = False
+
+    @torch.inference_mode()
+    def advance(self, after: Callable[["Sampler"], None] | None = None) -> tuple[int, Tensor] | None:
+        """Take one global step. Return the chunk that it finished and that chunk's latent, if it finished one.
+
+        `after` is called once the latents have moved, while that chunk is still in flight.
+        """
+        self._admit()
+        running = self._thin()
+        planned = self.schedule.plan(self.step, running, self.needs)
+        velocities = self._denoise(planned, running)
+        for chunk, flight in self.flights.items():
+            euler = partial(self.policy.advance, flight, velocities.get(chunk), self.clock)
+            flight.latent = self.diffusion.move(flight, velocities.get(chunk), euler)
+            flight.step += 1
+        self.store.end_step(self.schedule.retained_after(self.step))
+        self.step += 1
+        if after is not None:
+            after(self)
+        return self._retire()
+
+    @property
+    def done(self) -> bool:
+        return self.step == self.schedule.total_steps
+
+    @property
+    def tally(self) -> Tally:
+        return self.store.tally
+
+    @property
+    def flops(self) -> int:
+        return self.cost.total_flops(self.tally)
+
+    def steer(self, changes: Prompts) -> None:
+        """Add prompts, or replace them, for chunks that have not begun. Those that no run needs are let go."""
+        prompts = sorted((dict(self.inputs.prompts) | dict(changes)).items(), key=lambda prompt: prompt[0])
+        starts = [chunk for chunk, _ in prompts]
+        first_chunk = self.job.first_prompt_chunk
+        if self.step:
+            awaiting_clean_run = self.schedule.in_flight(self.step).start - 1
+            superseded = max(0, bisect_right(starts, awaiting_clean_run) - 1)
+            prompts, starts = prompts[superseded:], starts[superseded:]
+        self._use_prompts(prompts, tuple(chunk for chunk in starts if chunk > first_chunk))
+
+    def _use_prompts(self, prompts: Prompts, switches: tuple[int, ...]) -> None:
+        self.inputs = replace(self.inputs, prompts=prompts)
+        self.schedule = replace(self.schedule, switches=switches)
+        self.diffusion.steer(self.schedule, prompts)
+
+    def prefix_part(self, chunk: int) -> Tensor | None:
+        """Return the latent frames of a chunk that the image or the clip gives, if there are any."""
+        prefix, frames = self.inputs.prefix, self.geometry.chunk_frames
+        if prefix is None or chunk * frames >= prefix.shape[1]:
+            return None
+        return prefix[:, chunk * frames : (chunk + 1) * frames]
+
+    def _with_prefix(self, chunk: int, latent: Tensor) -> Tensor:
+        given = self.prefix_part(chunk)
+        if given is None:
+            return latent
+        return torch.cat([given, latent[:, given.shape[1] :]], dim=1)
+
+    def _store_prefix(self) -> None:
+        """Make the clean runs of the chunks that the prefix fills."""
+        for route, retained in self.schedule.prefix_plan():
+            self.finished = self.prefix_part(route.chunk)
+            assert self.finished is not None
+            self.store.begin_step(0, retained, entering=True)
+            self._denoise([Planned(route, 0.0)], {})
+            self.store.end_step(retained)
+            self.diffusion.finish(route.chunk, self.finished)
+
+    def _admit(self) -> None:
+        """Hand the chunk that has just finished over to the history, and let the next one in."""
+        schedule, step = self.schedule, self.step
+        if step == 0:
+            self._store_prefix()
+        flying, finished = schedule.in_flight(step), schedule.just_finished(step)
+        self.store.begin_step(step, schedule.retained(step), entering=flying[-1] not in self.flights)
+        if finished is not None:
+            self.store.release(schedule.stand_in(finished))
+        for chunk in flying:
+            if chunk not in self.flights:
+                self.flights[chunk] = Flight(chunk, self.inputs.noise.for_chunk(chunk))
+            self.flights[chunk].latent = self._with_prefix(chunk, self.flights[chunk].latent)
+
+    def _thin(self) -> Running:
+        """Ask the reuse policy which chunks, and which of their tokens, run in this step."""
+        flights = list(self.flights.values())
+        window = Window(
+            flights=flights,
+            finished=self.finished,
+            step=self.step,
+            is_last_step=self.step == self.schedule.total_steps - 1,
+            clock=self.clock,
+            embed=self.denoiser.embed,
+            patch_size=self.geometry.patch_size,
+            notes=self.notes,
+            tally=self.tally,
+        )
+        running: Running = {}
+        for flight, choice in zip(flights, self.policy.choose(window), strict=True):
+            chosen = _simplified(choice)
+            if flight.step == 0 and chosen is not True:
+                may_wait = self.policy.fixed_choice(0, self.clock) is False
+                require(may_wait, f"{self.policy} skipped chunk {flight.chunk}'s first step.")
+            if chosen is False:
+                continue
+            running[flight.chunk] = chosen.flatten().nonzero()[:, 0] if isinstance(chosen, Tensor) else None
+            self.tally.computed_steps.setdefault(flight.chunk, []).append(self.step)
+        return running
+
+    def _make_run(self, planned: Planned, running: Running) -> Run:
+        route, weight = planned
+        shortcut = None
+        if route.chunk in running:
+            flight = self.flights[route.chunk]
+            run = self.diffusion.run(route, flight.latent, flight.step, self.step)
+            if self.skippable:
+                shortcut = LayerShortcut(self.policy, self.skippable, flight, route.kind, weight != 0)
+        else:
+            assert self.finished is not None
+            run = self.diffusion.run(route, self._with_prefix(route.chunk, self.finished), None, self.step)
+        # A pass that has no K/V from an earlier step must run all its tokens.
+        tokens = running.get(route.chunk) if self.store.is_held(route.key) else None
+        return replace(run, needs_velocity=weight != 0, tokens=tokens, shortcut=shortcut)
+
+    def _share_of_a_chunk_run(self, run: Run) -> float:
+        """Return the run's work, as a share of one whole chunk going through all the layers."""
+        tokens = run.latent.shape[1] * self.geometry.frame_tokens if run.tokens is None else len(run.tokens)
+        skipped = len(self.skippable) if run.shortcut is not None and run.shortcut.taken else 0
+        return tokens / self.geometry.chunk_tokens * (1 - skipped / self.geometry.layers)
+
+    def _denoise(self, planned: Sequence[Planned], running: Running) -> dict[int, Tensor]:
+        """Make the planned runs, and return each running chunk's velocity."""
+        if not planned:
+            return {}
+        runs = [self._make_run(one, running) for one in planned]
+        cache: Cache = self.cache if self.watcher is None else WatchingCache(self.cache, self.watcher)
+        velocities = self.denoiser(runs, CountingCache(cache, self.cost, self.tally))
+        passes: dict[int, list[tuple[float, Tensor]]] = {}
+        for (route, weight), velocity in zip(planned, velocities, strict=True):
+            if weight and velocity is not None:
+                passes.setdefault(route.chunk, []).append((weight, velocity))
+        for run in runs:
+            self.tally.chunk_runs += self._share_of_a_chunk_run(run)
+        return {chunk: self._guided(self.flights[chunk], weighted) for chunk, weighted in passes.items()}
+
+    def _guided(self, flight: Flight, passes: Sequence[tuple[float, Tensor]]) -> Tensor:
+        """Return the passes' weighted sum. A step without guidance adds what guidance last added to the first pass."""
+        total = reduce(torch.add, (velocity if weight == 1 else weight * velocity for weight, velocity in passes))
+        if flight.step in self.needs.unguided_steps and len(passes) == 1:
+            return total + flight.notes["guidance"]
+        if self.needs.unguided_steps:
+            flight.notes["guidance"] = total - passes[0][1]
+        return total
+
+    def _retire(self) -> tuple[int, Tensor] | None:
+        """Take the oldest chunk out of flight if it has taken its last step, and return it with its latent."""
+        oldest = next(iter(self.flights.values()))
+        if oldest.step < self.schedule.steps:
+            return None
+        self.store.require_sound()
+        self._report_if_starved(oldest)
+        if self.job.endless:
+            self.tally.forget_chunk(oldest.chunk - RECENT_CHUNKS)
+        self.finished = self.flights.pop(oldest.chunk).latent
+        self.diffusion.finish(oldest.chunk, self.finished)
+        return oldest.chunk, self.finished
+
+    def _report_if_starved(self, flight: Flight) -> None:
+        leftover = self.policy.leftover_noise(flight)
+        if leftover <= STARVED_ABOVE:
+            return
+        if not self._has_warned:
+            warnings.warn(
+                f"{type(self.policy).__name__} starved chunk {flight.chunk}: it ran "
+                f"{len(self.tally.computed_steps[flight.chunk])} of {flight.step} steps and is still {leftover:.0%} "
+                "noise. Lower reuse.threshold, or use preset=fast. stats['starved_chunks'] lists all such chunks.",
+                MagiflowWarning,
+                stacklevel=2,
+            )
+            self._has_warned = True
+        self.tally.starved_chunks.append(flight.chunk)
+
+    def free(self) -> None:
+        """Drop the K/V and the latents. The counts stay, but the sampler cannot go on."""
+        self.store.free()
+        self.flights, self.finished, self.notes, self.cache.attention_notes = {}, None, {}, {}
+        self.diffusion = Diffusion()
+
+    def state(self) -> dict[str, Any]:
+        """Return all that changes from step to step, as tensors and plain containers. It is not a copy."""
+        state = {
+            "step": self.step,
+            "flights": [vars(flight) for flight in self.flights.values()],
+            "finished": self.finished,
+            "notes": self.notes,
+            "attention_notes": self.cache.attention_notes,
+            "tally": asdict(self.tally),
+            "cache": self.store.state(),
+            "diffusion": self.diffusion.state(),
+        }
+        if self.job.steerable and self.job.settings.family.steerable:
+            state["steering"] = {"prompts": list(self.inputs.prompts), "switches": self.schedule.switches}
+        return state
+
+    @torch.inference_mode()
+    def restore(self, state: dict[str, Any]) -> None:
+        """Carry on from a `state`, on any device. Whatever a later step could change in it is copied."""
+        device = self.inputs.noise.device
+        self.store.tally = Tally(**copied(state["tally"], device))
+        self.store.restore(state["cache"], device)
+        self.step = state["step"]
+        self.flights = {flight["chunk"]: Flight(**flight) for flight in copied(state["flights"], device)}
+        self.finished = copied(state["finished"], device)
+        self.notes = copied(state["notes"], device)
+        self.cache.attention_notes = copied(state.get("attention_notes", {}), device)
+        self.diffusion.restore(copied(state.get("diffusion", {}), device))
+        self._has_warned = bool(self.tally.starved_chunks)
+        if "steering" in state:
+            self._use_prompts(state["steering"]["prompts"], tuple(state["steering"]["switches"]))
+
+
+def _simplified(choice: Choice) -> Choice:
+    """Return a mask that chooses all tokens, or none, as a bool."""
+    if not isinstance(choice, Tensor):
+        return bool(choice)
+    if choice.all():
+        return True
+    return choice if choice.any() else False

@@ -1,0 +1,282 @@
+"""The one description of a call, settled before any weights load. The engine, `plan` and the record all read it."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inference.config.compose import instantiate, target_of
+from inference.core.components import AttentionBackend, Denoiser, adapt
+from inference.core.geometry import Geometry
+from inference.core.schedule import Schedule
+from inference.core.settings import Settings
+from inference.errors import require
+from inference.kv.compressor import KVCompressor
+from inference.media.prompts import Cue
+from inference.reuse.policy import ReusePolicy
+
+Prompt = str | Sequence[Cue | tuple[float, str]]
+"""A prompt is text, or (seconds, text) pairs if it changes."""
+
+PROMPT_ROWS = 64
+"""The length of a prompt that `plan` assumes before it is encoded."""
+PLANNED_CHUNKS = 10_000
+"""The number of chunks that `plan` counts for a video without an end."""
+ENDLESS_CHUNKS = 2**40
+"""A video without an end is scheduled with so many chunks that its end is never near."""
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """The material that a caller gives for one video, checked and read but not yet encoded."""
+
+    cues: tuple[Cue, ...] = ()
+    cleaned: tuple[str, ...] = ()
+    """The cues' texts as the text encoder gets them."""
+    prompt_embeds: tuple[tuple[float, Tensor], ...] = ()
+    """These stand in for the cues: the seconds at which each prompt starts, and its rows [1, tokens, channels]."""
+    negative: str | None = None
+    """The negative prompt, cleaned."""
+    negative_prompt_embeds: Tensor | None = None
+    pixels: NDArray[np.uint8] | None = None
+    """The image, or the end of the clip, as [frames, height, width, 3]."""
+    prefix_latents: Tensor | None = None
+    latents: Tensor | None = None
+    renoise: Tensor | None = None
+    sources: Mapping[str, Any] = field(default_factory=dict)
+    """The record's entries for the file that is continued, and for the inputs that were not files."""
+    callback: Callable[..., Any] | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        """All that the text encoder gets: the prompts, and then the negative prompt."""
+        return [*self.cleaned, self.negative] if self.negative else list(self.cleaned)
+
+    @property
+    def prompt_seconds(self) -> list[float]:
+        """The time at which each prompt starts."""
+        return [cue.seconds for cue in self.cues] or [seconds for seconds, _ in self.prompt_embeds]
+
+    def prefix_frames(self, geometry: Geometry) -> int:
+        """Return the number of latent frames that the image or the clip gives."""
+        if self.prefix_latents is not None:
+            return self.prefix_latents.shape[2]
+        if self.pixels is not None:
+            return geometry.latent_frames(len(self.pixels))
+        return 0
+
+    def first_returned(self, geometry: Geometry) -> int:
+        """Return the latent frame at which the result starts. An image is part of its video, and a clip is not."""
+        prefix_frames = self.prefix_frames(geometry)
+        is_image = prefix_frames == 1 and (self.pixels is None or len(self.pixels) == 1)
+        return 0 if is_image else prefix_frames
+
+    def first_prompt_chunk(self, geometry: Geometry) -> int:
+        """Return the chunk that starts nearest to the start of the result. Later prompts must start after it."""
+        return math.floor(self.first_returned(geometry) / geometry.chunk_frames + 0.5)
+
+    def noised_chunks(self, settings: Settings) -> range:
+        """Return the chunks that noise covers if it is given or drawn whole.
+
+        Under a causal VAE an image is a latent frame of the video. Otherwise the length is counted after it.
+        """
+        geometry = settings.geometry
+        prefix_frames = self.prefix_frames(geometry)
+        first = 0 if settings.family.noises_prefix else prefix_frames // geometry.chunk_frames
+        counted_from = self.first_returned(geometry) if geometry.causal_vae else prefix_frames
+        return range(first, settings.chunks_from(counted_from))
+
+    def digest(self) -> str:
+        """Return a hash of this material. Saved states hold it, so its parts and their order must not change."""
+        embeds = [rows for _, rows in self.prompt_embeds]
+        parts: list[Any] = [self.pixels, embeds[0] if embeds else None, self.prefix_latents, self.latents]
+        if len(embeds) > 1:
+            parts += [*embeds[1:], np.array(self.prompt_seconds)]
+        parts += [tensor for tensor in (self.renoise, self.negative_prompt_embeds) if tensor is not None]
+        digest = hashlib.sha256(repr(self.cues).encode())
+        digest.update((self.negative or "").encode())
+        for part in parts:
+            if isinstance(part, Tensor):
+                part = part.float().numpy(force=True)
+            digest.update(b"-" if part is None else part.tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Job:
+    """One video to make: its settings, methods, extent and machine. `plan` makes jobs that have no `given`."""
+
+    settings: Settings
+    """The pipeline's settings, with the call's size, steps and seed."""
+    reuse: ReusePolicy
+    kv: KVCompressor
+    chunks: int
+    """The number of chunks, the prefix's included, or `ENDLESS_CHUNKS`."""
+    prefix_frames: int = 0
+    """The number of latent frames that an image or a clip gives."""
+    switches: tuple[int, ...] = ()
+    """The chunks at which a new prompt starts, as far as they are known at the start."""
+    steerable: bool = False
+    """Whether further prompts may be given while the video is made."""
+    num_frames: int | None = None
+    """The number of frames to return, or None to go on for as long as the caller asks."""
+    given: Given = field(default_factory=Given)
+    output_type: str = "stream"
+    prompt_rows: int = PROMPT_ROWS
+    encodes_text: bool = True
+    """Whether the text encoder that the settings name is run."""
+    uses_vae: bool = False
+    """Whether the VAE that the settings name is run."""
+    on_gpu: bool = True
+    ranks: int = 1
+    shares_memory: bool = False
+    """Whether the GPU's memory is the host's, as on a Mac."""
+    capability: tuple[int, int] | None = None
+    """The card's compute capability, if it is known."""
+    denoiser_loaded: bool = False
+    """Whether an earlier call has loaded the DiT. Otherwise the text encoder can be freed before it loads."""
+
+    @property
+    def endless(self) -> bool:
+        return self.chunks == ENDLESS_CHUNKS
+
+    @property
+    def keeps_frames(self) -> bool:
+        """Whether the whole video is returned at once, and not streamed."""
+        return self.output_type not in ("stream", "latent")
+
+    @property
+    def sees_all(self) -> bool:
+        return self.kv.sees_all
+
+    @property
+    def alone_run(self) -> bool:
+        return self.settings.alone_run and bool(self.reuse.alone_runs)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self.settings.family.schedule(self)
+
+    @cached_property
+    def attention(self) -> AttentionBackend:
+        """The attention that the settings name, for what it declares. Each session builds its own to compute with."""
+        return adapt(instantiate(self.settings.attention), AttentionBackend)
+
+    @property
+    def first_returned(self) -> int:
+        """The latent frame at which the result starts."""
+        return self.given.first_returned(self.settings.geometry)
+
+    @property
+    def first_prompt_chunk(self) -> int:
+        return self.given.first_prompt_chunk(self.settings.geometry)
+
+    @cached_property
+    def as_planned(self) -> "Job":
+        """The job that `plan` counts for this one. It has an end, and a late change of prompt if one can be given."""
+        chunks, switches = self.chunks, self.switches
+        if self.endless:
+            chunks = self.schedule.prefix_chunks + PLANNED_CHUNKS
+        if self.steerable and chunks - 1 > max((self.first_prompt_chunk, *switches)):
+            switches = (*switches, chunks - 1)
+        if (chunks, switches) == (self.chunks, self.switches):
+            return self
+        return replace(self, chunks=chunks, switches=switches)
+
+    def start_of(self, chunk: int) -> float:
+        """Return the time in the result, in seconds, at which a chunk starts. It is the inverse of `chunk_at`."""
+        geometry = self.settings.geometry
+        frames = geometry.pixel_frames(chunk * geometry.chunk_frames) - geometry.pixel_frames(self.first_returned)
+        return frames / self.settings.fps
+
+    def check(self) -> None:
+        """Refuse methods that cannot work with this model, this schedule, or each other."""
+        check_reuse(self.settings, self.reuse)
+        self.reuse.check(self.schedule.clock)
+        self.kv.check(self.settings)
+        denoiser = adapt(target_of(self.settings.denoiser), Denoiser)
+        self._check_layer_skipping(denoiser)
+        self._check_kv_needs(denoiser)
+
+    def _check_layer_skipping(self, denoiser: Denoiser) -> None:
+        name, layers = type(self.reuse).__name__, self.settings.geometry.layers
+        skippable = self.reuse.skippable_layers(layers)
+        if not skippable:
+            return
+        is_stretch = skippable.step == 1 and skippable.start >= 0 and skippable.stop <= layers
+        require(is_stretch, f"{name}.skippable_layers gave {skippable}. Return a stretch of range({layers}).")
+        require(not self.reuse.runs_subsets, f"{name} skips both tokens and layers. Skip one or the other.")
+        require(self.reuse.clean_runs, f"{name} skips layers, so it needs clean runs. Set reuse.clean_runs=true.")
+        require(
+            denoiser.attends_through_cache,
+            f"{name} skips layers, and denoiser=onnx runs them as one. Use denoiser=torch.",
+        )
+        require(self.ranks == 1, f"{name} skips layers, which ranks would decide apart. Use parallel=none.")
+
+    def _check_kv_needs(self, denoiser: Denoiser) -> None:
+        kv, allocation = self.kv, f"kv.allocation={self.kv.allocation}"
+        if not denoiser.attends_through_cache:
+            require(kv.allocation == "even", f"{allocation} needs denoiser=torch, or use even.")
+            require(
+                not kv.reads_hidden,
+                f"The kv method {type(kv).__name__} reads each layer's input, which stays inside the ONNX graph. "
+                "Choose another kv=, such as kv=importance, or denoiser=torch.",
+            )
+        if self.ranks > 1:
+            require(not kv.mixes_heads, f"{allocation} needs all heads. Use parallel=none.")
+            check_heads_can_be_shared(kv)
+
+
+def check_heads_can_be_shared(kv: KVCompressor) -> None:
+    """Refuse a kv method that cannot work when each process has only some of the heads."""
+    require(
+        not kv.reads_hidden,
+        f"The kv method {type(kv).__name__} needs all heads in one process. Choose another kv=, or parallel=none.",
+    )
+
+
+def chunk_at(seconds: float, settings: Settings, first_returned: int) -> int:
+    """Return the chunk that starts nearest to a time in a result that begins at the latent frame `first_returned`."""
+    geometry = settings.geometry
+    frame = geometry.pixel_frames(first_returned) + geometry.missing_frames + seconds * settings.fps
+    return math.floor(frame / geometry.chunk_pixel_frames + 0.5)
+
+
+def check_reuse(settings: Settings, reuse: ReusePolicy) -> None:
+    """Refuse a reuse policy that this model cannot follow at any length."""
+    for name, flag in (("clean_runs", reuse.clean_runs), ("alone_runs", reuse.alone_runs)):
+        require(isinstance(flag, int | None), f"reuse.{name}={flag} must be true or false.")
+    require(
+        not reuse.skips_steps or settings.family.takes_euler_steps,
+        f"{type(reuse).__name__} skips steps, and {settings.model.name} adds fresh noise at each, so "
+        "nothing can stand in for one. Use reuse=none, or fewer steps.",
+    )
+
+
+def job_for(settings: Settings, start: str = "text") -> Job:
+    """Return the job that `generate` would do on some GPU, starting from "text", an "image" or a "video"."""
+    prefix_frames, first_returned = 0, 0
+    if start == "image":
+        prefix_frames = 1
+    elif start == "video":
+        pixel_frames = settings.family.usable_prefix(settings.prefix_frames)
+        prefix_frames = first_returned = settings.geometry.latent_frames(pixel_frames)
+    reuse, kv = instantiate(settings.reuse), instantiate(settings.kv)
+    return Job(settings, reuse, kv, settings.chunks_from(first_returned), prefix_frames, uses_vae=True)
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    """Return the fields of a `Job` that follow from its device."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    return {"on_gpu": device.type != "cpu", "shares_memory": device.type == "mps", "capability": capability}
+
+
+def on_device(job: Job, device: torch.device) -> Job:
+    return replace(job, **describe_device(device))

@@ -1,0 +1,152 @@
+"""All the K/V of one video: the history of finished chunks, and the K/V of the chunks in flight."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inference.core.cost import Tally
+from inference.core.run import KV, Route, Run, RunKey
+from inference.core.schedule import Retained
+from inference.core.settings import Settings
+from inference.kv.compressor import KVCompressor
+from inference.kv.history import Arrival
+
+
+def _owned(kv: KV) -> KV:
+    """Return a copy. A run's K/V can be views of a whole batch's, which must not be kept alive."""
+    return KV(kv.keys.clone(), kv.values.clone())
+
+
+class KVStore:
+    """Keeps each run's K/V for as long as its route asks. `KVCache` decides which of them a run sees."""
+
+    def __init__(self, compressor: KVCompressor, settings: Settings, promotes: bool = False) -> None:
+        """If `promotes` is set, chunks get no clean run, and the K/V of their last run become their history."""
+        self.geometry, self.promotes = settings.geometry, promotes
+        methods = compressor.by_layer(settings)
+        self.history = [method.history(layer, settings) for layer, method in enumerate(methods)]
+        self.held: list[dict[RunKey, KV]] = [{} for _ in methods]
+        """For each layer, the K/V that are kept between steps for the chunks in flight."""
+        self._this_step: list[dict[RunKey, KV]] = [{} for _ in methods]
+        self._latest_queries: dict[int, Tensor] = {}
+        """For each layer, the queries with which a scorer will judge a chunk that is promoted."""
+        self.step, self._retained, self._entering = 0, Retained(), True
+        self.tally = Tally()
+        self.history_bytes_peak = 0
+        self.held_bytes_peak = 0
+
+    def begin_step(self, step: int, retained: Retained, entering: bool) -> None:
+        """Start a step, after whose clean run only the `retained` chunks are read. `entering` is true if one enters."""
+        self.step, self._retained, self._entering = step, retained, entering
+
+    def in_flight(self, layer: int, key: RunKey) -> KV:
+        """Return a run's K/V from this step, or else from when it last ran."""
+        fresh = self._this_step[layer]
+        return fresh[key] if key in fresh else self.held[layer][key]
+
+    def is_held(self, key: RunKey) -> bool:
+        return key in self.held[0]
+
+    def with_skipped_tokens(self, layer: int, run: Run, fresh: KV) -> KV:
+        """Return the K/V of the run's whole chunk. The tokens that it leaves out keep those of their last run."""
+        if run.tokens is None:
+            return fresh
+        held = self.held[layer][run.route.key]
+        held.keys.index_copy_(1, run.tokens, fresh.keys)
+        held.values.index_copy_(1, run.tokens, fresh.values)
+        return held
+
+    def write(self, layer: int, run: Run, kv: KV, queries: Tensor) -> None:
+        """Put a run's K/V where its route says."""
+        route = run.route
+        wanted = self.history[layer].query_tokens
+        last_queries = queries[:, -wanted:] if wanted else None
+        if route.span is not None:
+            self._rewrite(layer, route, kv, last_queries)
+            return
+        if route.stores:
+            self._add_to_history(layer, route.chunk, _owned(kv), last_queries)
+            return
+        if self.promotes and last_queries is not None and not route.blind:
+            self._latest_queries[layer] = last_queries.clone(memory_format=torch.contiguous_format)
+        if route.hold:
+            is_held_already = run.tokens is not None
+            self.held[layer][route.key] = kv if is_held_already else _owned(kv)
+        elif not route.blind:
+            self._this_step[layer][route.key] = kv
+
+    def _rewrite(self, layer: int, route: Route, kv: KV, queries: Tensor | None) -> None:
+        """Replace the history of a span. The run also stands in for the clean run of the span's last chunk."""
+        assert route.span is not None
+        self.history[layer].rewrite(route.span.start * self.geometry.frame_tokens, kv)
+        if not self.promotes:  # a promoted chunk is in the history already
+            tokens = self.geometry.chunk_tokens
+            last_chunk = KV(kv.keys[:, -tokens:], kv.values[:, -tokens:])
+            self._add_to_history(layer, route.chunk, _owned(last_chunk), queries)
+
+    def _add_to_history(self, layer: int, chunk: int, kv: KV, queries: Tensor | None) -> None:
+        self.history[layer].forget(self._retained)
+        if chunk in self._retained:
+            self.history[layer].add(chunk, kv, Arrival(queries, self._entering, self.step, self.tally))
+
+    def end_layer(self, layer: int) -> None:
+        """Drop what was kept only for this step's runs."""
+        self._this_step[layer].clear()
+        self.history[layer].close()
+
+    def release(self, stand_in: RunKey) -> None:
+        """Drop what is held of a finished chunk. If the store promotes, this run's K/V become its history first."""
+        chunk = stand_in[0]
+        if self.promotes:
+            for layer, held in enumerate(self.held):
+                self._add_to_history(layer, chunk, held[stand_in], self._latest_queries.get(layer))
+        self.held = [{key: kv for key, kv in held.items() if key[0] != chunk} for held in self.held]
+
+    def end_step(self, retained: Retained) -> None:
+        """Measure what is stored, and then drop the chunks that are not `retained`."""
+        tensors = list(self._latest_queries.values())
+        for held in self.held:
+            for kv in held.values():
+                tensors += [kv.keys, kv.values]
+        held_bytes = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        self.held_bytes_peak = max(self.held_bytes_peak, held_bytes)
+        self.history_bytes_peak = max(self.history_bytes_peak, sum(history.nbytes for history in self.history))
+        for history in self.history:
+            history.forget(retained)
+
+    def require_sound(self) -> None:
+        """Raise `InputError` if a scorer gave NaN. This may wait for the device, so it is called once a chunk."""
+        for history in self.history:
+            history.require_sound()
+
+    def kept_share(self) -> Tensor | None:
+        """Return, for each token stored so far, the share of layers and heads that hold it. None if none evicts."""
+        shares = [share for history in self.history if (share := history.kept_share()) is not None]
+        if not shares:
+            return None
+        return sum(shares[1:], shares[0]) / len(shares)
+
+    def free(self) -> None:
+        """Drop all K/V, and keep only the counts."""
+        self.history, self.held, self._latest_queries = [], [], {}
+
+    def state(self) -> dict[str, Any]:
+        """Return the store as tensors and plain containers, so that it loads without running code."""
+        return {
+            "history": [history.state() for history in self.history],
+            "held": [{key: [kv.keys, kv.values] for key, kv in held.items()} for held in self.held],
+            "queries": self._latest_queries,
+            "counts": [self.tally.attended_pairs, self.history_bytes_peak, self.held_bytes_peak],
+        }
+
+    def restore(self, state: dict[str, Any], device: torch.device) -> None:
+        """Carry on from a `state`. The history's tensors are never changed in place, so a fork shares them."""
+        for history, saved in zip(self.history, state["history"], strict=True):
+            history.restore(saved, device)
+        self.held = [
+            {key: KV(keys.to(device, copy=True), values.to(device, copy=True)) for key, (keys, values) in held.items()}
+            for held in state["held"]
+        ]
+        self._latest_queries = {layer: queries.to(device) for layer, queries in state["queries"].items()}
+        self.tally.attended_pairs, self.history_bytes_peak, self.held_bytes_peak = state["counts"]
