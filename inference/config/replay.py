@@ -80,9 +80,9 @@ def replay(
     name = config["model"].get("name")
     model = [f"model={name}"] if name in choices_in("model", bundled("configs")) else []
     base = unresolved(model)
-    encoder = config["model"]["text_encoder"]
-    if encoder.get("cache_dir") is not None:
-        encoder["cache_dir"] = "${cache_dir}"
+    for coder in (config["model"]["text_encoder"], config.get("vae") or {}):
+        if coder.get("cache_dir") is not None:
+            coder["cache_dir"] = "${cache_dir}"
     # A model of the user's own shares only the top-level keys with the default, unless it predates families.
     is_known = model or "family" not in config["model"]
     config = _relinked(_filled(config, base if is_known else base | {"model": {}}), base)

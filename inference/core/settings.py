@@ -151,7 +151,11 @@ class Settings:
     guidance_scale: float | None = None
     negative_prompt: str | None = None
     vae: Component = field(default_factory=dict)
-    """The VAE that stands in for the model's own. It is empty under `vae=model`."""
+    """The VAE that stands in for the model's own. It is empty under `vae=model`.
+
+    Its `stands_in_for`, if it has one, is the only class of `model.vae` whose latents it understands. It is then
+    built with that VAE as its `own`.
+    """
     lora: Any = None
     """The file of a LoRA that is added on top of the model's own, or a list of such files."""
     lora_strength: Any = 1.0
@@ -181,9 +185,12 @@ class Settings:
 
     def coder(self, stage: str) -> Component:
         """Return the config of the "text_encoder" or the "vae" that is in use."""
-        if stage == "vae":
-            return self.vae or self.model.vae
-        return self.model.text_encoder
+        if stage != "vae":
+            return self.model.text_encoder
+        chosen = dict(self.vae)
+        if chosen.pop("stands_in_for", None):
+            chosen["own"] = self.model.vae
+        return chosen or self.model.vae
 
     @property
     def token_grid(self) -> tuple[int, int, int]:
@@ -226,6 +233,11 @@ class Settings:
     def check(self) -> None:
         self.model.check(self)
         self._check_loras()
+        own_vae = self.model.vae.get("_target_")
+        require(
+            self.vae.get("stands_in_for", own_vae) == own_vae,
+            f"The chosen vae= cannot decode the latents of {self.model.name}, which has another VAE. Use vae=model.",
+        )
         for group in ("reuse", "kv", "quant", "attention", "denoiser", "parallel"):
             key = "scheme" if group == "quant" else "_target_"
             named = isinstance(getattr(self, group).get(key), str)

@@ -17,6 +17,7 @@ INCIDENTAL = (
     "size",
     "kv.offload",
     "model.vae.tile_batch",
+    "vae.cache_dir",
     "model.text_encoder.device",
     "model.text_encoder.keep_loaded",
     "model.text_encoder.cache_dir",

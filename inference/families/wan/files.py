@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from inference.checkpoint.locate import fetched, is_remote, local, local_path
 from inference.errors import InputError, require
-from inference.support.remote import HubFiles, repository_of
+from inference.support.remote import HUB, HubFiles, Remote, WebFile, repository_of
 
 BESIDE_THE_WEIGHTS = "auto"
 LORA = "lora.pt"
@@ -24,6 +24,8 @@ FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".sft", ".gguf"
 """A location on the hub that ends in one of these names a file. The file's content still decides how it is read."""
 WEIGHTS_BYTES, LORA_BYTES, ADDED_LORA_BYTES, VAE_BYTES = 5_676_000_000, 2_800_000_000, 100_000_000, 508_000_000
 UMT5_BYTES, OWN_UMT5_BYTES, TOKENIZER_BYTES = 22_724_000_000, 11_362_000_000, 21_500_000
+TAEHV, TAEHV_BYTES = "taew2_1.pth", 22_678_901
+TAEHV_SHA256 = "d26151e76cdc2c9424bef988de874b33d9a53f30ef3060cd556c429c469c797e"
 TEXT_KEY = "model.text_encoder.path"
 
 
@@ -161,6 +163,20 @@ def vae_file(location: str) -> Path:
         if path.name == "vae" and not path.exists() and path.with_name(VAE_NAMES[0]).is_file():
             return path.with_name(VAE_NAMES[0])
     return _file(remote_vae(location), location, VAE_NAMES, "model.vae.path")
+
+
+def remote_tiny_vae(location: str, cache_dir: str) -> list[Remote]:
+    """Return TAEHV's file, if it is not local. A URL must serve the release's own file."""
+    if is_remote(location) and not location.startswith(HUB):
+        return [WebFile(location, TAEHV_SHA256, Path(cache_dir).expanduser() / TAEHV, "vae.path", TAEHV_BYTES)]
+    return [*_on_hub(location, TAEHV, "vae.path", TAEHV_BYTES)]
+
+
+def tiny_vae_file(location: str, cache_dir: str) -> Path:
+    remote = remote_tiny_vae(location, cache_dir)
+    if remote and isinstance(remote[0], WebFile):
+        return fetched(remote[0])
+    return _file(_on_hub(location, TAEHV, "vae.path", TAEHV_BYTES), location, [TAEHV], "vae.path")
 
 
 def remote_text(location: str) -> list[HubFiles]:

@@ -1,0 +1,129 @@
+"""`vae=tiny`: TAEHV decodes in place of Wan's VAE, with a twenty-fifth of the work and some loss of detail."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from inference.checkpoint.check import check_tensors
+from inference.checkpoint.containers import read_header
+from inference.checkpoint.entries import EntrySource
+from inference.checkpoint.locate import is_remote
+from inference.core.components import CodecFootprint, VideoCodec
+from inference.core.layout import TensorSpec
+from inference.core.settings import DTYPES, Settings
+from inference.errors import require_choice
+from inference.families.wan.files import TAEHV, remote_tiny_vae, tiny_vae_file
+from inference.families.wan.recognise import wrong_file
+from inference.families.wan.shape import SPACE_FACTOR
+from inference.families.wan.taehv import (
+    BLOCKS_PER_STAGE,
+    GROWTHS,
+    LATENT_CHANNELS,
+    RELEASED_WIDTHS,
+    TinyDecoder,
+    TinyStream,
+)
+from inference.families.wan.vae import WanVAE
+from inference.support.remote import Remote
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def read_network(
+    build: Callable[[], Network], file: Path, prefix: str, dtype: torch.dtype, key: str, accepted: str
+) -> Network:
+    """Return a small network with the file's tensors whose names start with `prefix`.
+
+    A file with other tensors is refused, with the advice to set `key` to the `accepted` file.
+    """
+    with torch.device("meta"):
+        network = build()
+    expected = [TensorSpec(prefix + name, tuple(empty.shape), dtype) for name, empty in network.state_dict().items()]
+    header = read_header(file)
+    entries = {name: entry for name, entry in header.entries.items() if name.startswith(prefix)}
+    if not any(spec.name in entries for spec in expected):
+        raise wrong_file(header, key, accepted)
+    source = EntrySource(file, header.paths, entries)
+    check_tensors(source, expected, lambda _: "another model's autoencoder", f"Set {key} to {accepted}.")
+    with torch.inference_mode(False):
+        network.load_state_dict({name.removeprefix(prefix): source.read(name, dtype) for name in entries}, assign=True)
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.requires_grad_(False)
+
+
+def weight_bytes(build: Callable[[], nn.Module], dtype: str) -> int:
+    with torch.device("meta"):
+        return sum(weight.numel() for weight in build().parameters()) * getattr(torch, dtype).itemsize
+
+
+def decoder_footprint(widths: tuple[int, ...], settings: Settings, dtype: str) -> CodecFootprint:
+    """Return the bytes and the work of a `TinyDecoder`, which takes one latent frame at a time."""
+    pixels, frames = settings.height * settings.width // SPACE_FACTOR**2, 1
+    products, remembered = 9 * LATENT_CHANNELS * widths[0] * pixels, 0
+    for width, next_width, growth in zip(widths[:-1], widths[1:], GROWTHS, strict=True):
+        remembered += BLOCKS_PER_STAGE * width * pixels
+        products += (BLOCKS_PER_STAGE * 4 * 9 + growth) * width**2 * frames * pixels
+        pixels, frames = 4 * pixels, growth * frames
+        products += 9 * width * next_width * frames * pixels
+    products += 9 * widths[-1] * 3 * frames * pixels
+    size = getattr(torch, dtype).itemsize
+    # At the full size, a convolution holds its input, its output and a reordered copy of one of them.
+    scratch = 3 * max(widths[-2:]) * frames * pixels * size
+    return CodecFootprint(
+        decoder=weight_bytes(lambda: TinyDecoder(widths), dtype),
+        scratch=scratch,
+        state=remembered * size,
+        flops=2 * products * settings.geometry.chunk_frames,
+    )
+
+
+class TinyVAE(VideoCodec):
+    """Decodes with the TAEHV at `path`, and leaves encoding to the model's `own` VAE. A local file loads at once."""
+
+    def __init__(self, path: str, own: WanVAE, cache_dir: str, dtype: str = "float32") -> None:
+        require_choice("vae.dtype", dtype, DTYPES)
+        self.path, self.own, self.cache_dir, self.dtype = path, own, cache_dir, getattr(torch, dtype)
+        self._decoder: TinyDecoder | None = None
+        self._loading = threading.Lock()
+        if not is_remote(path):
+            self._loaded()
+
+    @staticmethod
+    def remote_files(settings: Settings) -> list[Remote]:
+        """Return TAEHV's file, and those of the model's own VAE, which an image or a clip needs."""
+        return [*remote_tiny_vae(settings.vae["path"], settings.vae["cache_dir"]), *WanVAE.remote_files(settings)]
+
+    def check_files(self) -> None:
+        self._loaded()
+        self.own.check_files()
+
+    @staticmethod
+    def footprint(settings: Settings) -> CodecFootprint:
+        dtype = settings.vae.get("dtype", "float32")
+        require_choice("vae.dtype", dtype, DTYPES)
+        own = WanVAE.footprint(settings)
+        return decoder_footprint(RELEASED_WIDTHS, settings, dtype)._replace(encoder=own.encoder)
+
+    @property
+    def folder(self) -> Path:
+        return tiny_vae_file(self.path, self.cache_dir)
+
+    def _loaded(self) -> TinyDecoder:
+        with self._loading:
+            if self._decoder is None:
+                self._decoder = read_network(TinyDecoder, self.folder, "decoder.", self.dtype, "vae.path", TAEHV)
+            return self._decoder
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return self.own.encode(frames)
+
+    def stream(self) -> TinyStream:
+        return TinyStream(self._loaded())
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Decode a video from its start."""
+        return self.stream()(latents)

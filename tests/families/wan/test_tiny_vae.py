@@ -1,0 +1,146 @@
+"""`vae=tiny`: TAEHV's decoder against its authors' outputs, and as a pipeline's VAE."""
+
+import copy
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
+
+from inference import InputError
+from inference.cli.main import main
+from inference.config.compose import compose, quoted
+from inference.engine.files import Files
+from inference.families.wan import files
+from inference.families.wan.taehv import TinyDecoder, TinyStream
+from inference.families.wan.tiny_vae import TinyVAE
+from inference.families.wan.vae import WanVAE
+from scripts.rehearsal.hub import Hub, Served
+
+WAN = Path(__file__).parents[2] / "data" / "wan"
+PROMPT = "a red circle moves right"
+
+
+def drawn_weight(number, name, shape):
+    """The vectors' recipe. The decoder's names sort before the encoder's, so those are not needed for the numbers."""
+    z = np.random.RandomState(number).standard_normal(shape)
+    if name == "decoder.22.bias":
+        return np.full(shape, 0.5)
+    if name.endswith("bias"):
+        return 0.02 * z
+    return z / np.sqrt(np.prod(shape[1:]))
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    with torch.device("meta"):
+        shapes = sorted((name, empty.shape) for name, empty in TinyDecoder().state_dict(prefix="decoder.").items())
+    weights = {name: torch.tensor(drawn_weight(k, name, shape)).float() for k, (name, shape) in enumerate(shapes)}
+    path = tmp_path_factory.mktemp("taehv") / "taew2_1.pth"
+    torch.save(weights | {"encoder.0.bias": torch.zeros(64)}, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def vae(file):
+    return TinyVAE(str(file), own=WanVAE(str(WAN / "checkpoints" / "vae")), cache_dir="unused")
+
+
+@pytest.fixture(scope="module")
+def tiny(file):
+    return ["vae=tiny", f"vae.path={quoted(file)}"]
+
+
+def random_latents(frames, seed):
+    return torch.randn(16, frames, 2, 2, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize(("tile_batch", "piece"), [(100, 100), (1, 100), (1, 1), (2, 2)])
+def test_it_decodes_as_its_authors_do_whole_and_in_pieces(vae, relative_error, tile_batch, piece):
+    unit = {name: tensor[0] for name, tensor in load_file(WAN / "units" / "taehv.safetensors").items()}
+    stream = TinyStream(vae.stream().decoder, tile_batch)
+    frames = [frames for latents in unit["latents"].split(piece, dim=1) for frames in stream.values(latents)]
+    assert relative_error(torch.cat(frames).movedim(-1, 0), unit["decoded"]) < 1e-5
+    assert (vae.decode(unit["latents"]) - 255 * unit["decoded"].movedim(0, -1)).abs().max() < 0.51
+
+
+def test_a_copied_stream_goes_its_own_way(vae):
+    start, stream = random_latents(2, seed=0), vae.stream()
+    stream(start)
+    twin = copy.deepcopy(stream)
+    assert twin.decoder is stream.decoder
+    for seed, decode in enumerate([stream, twin], 1):
+        ending = random_latents(1, seed)
+        assert torch.equal(decode(ending), vae.decode(torch.cat([start, ending], dim=1))[-4:])
+
+
+def test_its_footprint_is_what_it_does_and_keeps(vae):
+    footprint = TinyVAE.footprint(compose(["model=longlive", "vae=tiny", "vae.dtype=float32", "size=32x32"]))
+    stream = vae.stream()
+    with FlopCounterMode(display=False) as counter:
+        stream(torch.zeros(16, 3, 4, 4))
+    assert footprint.flops == counter.get_total_flops()
+    assert footprint.state == sum(frame.nbytes for frame in stream.memory.values())
+    assert footprint.decoder == sum(weight.nbytes for weight in stream.decoder.parameters())
+
+
+@pytest.mark.slow
+def test_only_the_decoding_changes_and_a_run_resumes(small_wan, tiny, vae, tmp_path):
+    own = small_wan.pipeline("save_every_seconds=0")
+    pipe = own.variant(*tiny)
+    clip = np.random.default_rng(0).integers(0, 256, (9, 32, 48, 3), np.uint8)
+    arguments = {"prompt": PROMPT, "video": clip, "num_frames": 24}
+    out = pipe(**arguments)
+    assert torch.equal(out.latents, own(**arguments, output_type="latent").latents)
+    assert np.array_equal(out.frames, vae.decode(out.latents[0])[9:])
+
+    next(iter(pipe.stream(**arguments, resume=tmp_path)))
+    resumed = pipe.variant("model.vae.tile_batch=1").stream(**arguments, resume=tmp_path)
+    assert np.array_equal(np.concatenate(list(resumed)), out.frames)
+
+
+@pytest.mark.slow
+def test_its_video_can_be_made_again_from_its_record(small_wan, tiny, tmp_path):
+    first, second = tmp_path / "first.mp4", tmp_path / "second.mp4"
+    assert main(["generate", PROMPT, *small_wan.overrides, *tiny, "num_frames=9", "-o", str(first)]) == 0
+    assert main(["generate", "--like", str(first), "-o", str(second)]) == 0
+    assert first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.parametrize("model", ["nano", "magi_4.5b_distill"])
+def test_a_model_with_another_vae_refuses_it(model):
+    with pytest.raises(InputError, match=f"latents of {model}.*Use vae=model"):
+        compose([f"model={model}", "vae=tiny"])
+
+
+def test_other_files_are_refused_by_name(vae, file, tmp_path):
+    with pytest.raises(InputError, match=r"seems to be a VAE\. Set vae\.path to taew2_1\.pth"):
+        TinyVAE(str(WAN / "checkpoints" / "vae" / "Wan2.1_VAE.pth"), vae.own, "unused")
+    for_wan_2_2 = torch.load(file) | {"decoder.1.weight": torch.zeros(256, 48, 3, 3)}
+    save_file(for_wan_2_2, tmp_path / "taew2_2.safetensors")
+    with pytest.raises(InputError, match=r"decoder\.1\.weight is \[256, 48, 3, 3\]"):
+        TinyVAE(str(tmp_path / "taew2_2.safetensors"), vae.own, "unused")
+
+
+def test_it_is_listed_among_the_downloads_beside_the_models_own_vae():
+    sizes = {remote.key: remote.size for remote in Files(compose(["model=longlive", "vae=tiny"])).remote()}
+    assert sizes["vae.path"] == 22_678_901
+    assert "model.vae.path" in sizes
+
+
+@pytest.mark.slow
+def test_a_download_is_checked_against_the_releases_hash(vae, file, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(files, "is_remote", lambda location: location.startswith("http://"))
+    monkeypatch.setattr("inference.families.wan.tiny_vae.is_remote", files.is_remote)
+    latents = random_latents(1, seed=0)
+    with Hub("some/one", {file.name: Served.of(file.read_bytes())}) as hub:
+        remote = TinyVAE(f"{hub.url}/some/one/resolve/main/{file.name}", vae.own, str(tmp_path))
+        with pytest.raises(InputError, match=r"another file\. Set vae\.path"):
+            remote.check_files()
+        monkeypatch.setattr(files, "TAEHV_SHA256", hashlib.sha256(file.read_bytes()).hexdigest())
+        assert torch.equal(remote.decode(latents), vae.decode(latents))
+    assert (tmp_path / "taew2_1.pth").is_file()
