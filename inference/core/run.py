@@ -95,6 +95,8 @@ class Route:
     """Whether its K/V become the chunk's history. By default those of a "clean" run, or of a span, do."""
     blind: bool = False
     """Whether the run sees nothing but itself on purpose, so that its queries say nothing about the history."""
+    lane: int = 0
+    """The history that the run reads and adds to, if the schedule has several `lanes`."""
 
     def __post_init__(self) -> None:
         if self.stores is None:
@@ -141,6 +143,8 @@ class Run:
     """The sorted indices of the tokens to run, or None for all of them."""
     shortcut: Shortcut | None = None
     """A shortcut is given only to a denoiser that declares `takes_shortcuts`."""
+    fps: float | None = None
+    """The video's frame rate, for weights that are told it."""
 
 
 class Heads(NamedTuple):

@@ -123,7 +123,7 @@ class Block(nn.Module):
 
     def forward(self, batches: Sequence[Batch], cache: Cache, attention: Attention) -> None:
         # A refresh goes in slabs of one block, which bounds its temporaries and needs no new compiled shape.
-        slab = min((batch.x.shape[1] for batch in batches), default=0)
+        block_tokens = [batch.x.shape[1] for batch in batches if batch.runs[0].route.span is None]
         for batch in batches:
-            self._advance(batch, cache, attention, slab)
+            self._advance(batch, cache, attention, slab=max(block_tokens, default=batch.x.shape[1]))
         cache.end_layer(self.layer)

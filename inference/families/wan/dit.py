@@ -14,6 +14,9 @@ from inference.families.wan.block import Block, modulated
 from inference.families.wan.rotary import frequencies, rotary_table
 from inference.families.wan.shape import PATCH, WanShape
 
+WAN_FPS = 16
+"""Weights that are told the frame rate have one embedding for this rate, and one for any other."""
+
 
 class StemAndHead(nn.Module):
     """Everything before the first layer and after the last, in fp32 and under the checkpoint's names."""
@@ -27,22 +30,32 @@ class StemAndHead(nn.Module):
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
         self.table = nn.Parameter(torch.zeros(1, 2, width))
         self.head = nn.Linear(width, PATCH * PATCH * shape.out_dim)
+        if shape.inject_sample_info:
+            self.fps_embedding = nn.Embedding(2, width)
+            self.fps_projection = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 6 * width))
 
     def tokens(self, latent: Tensor) -> Tensor:
         patches = rearrange(latent, "c f (h p) (w q) -> (f h w) (c p q)", p=PATCH, q=PATCH)
         return F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
 
-    def condition(self, time: float) -> Tensor:
+    def condition(self, time: float, fps: float | None = None) -> Tensor:
         """[7, D]: the six rows that modulate each layer, then the one for the head."""
         angles = time * frequencies(self.shape.freq_dim // 2, self.table.device)
         waves = torch.cat([angles.cos(), angles.sin()]).float()[None]
         embedded = self.time_embedding(waves.to(self.table.device))
-        return torch.cat([self.time_projection(embedded).view(6, -1), embedded])
+        modulation = self.time_projection(embedded)
+        if self.shape.inject_sample_info:
+            is_other_rate = fps not in (None, WAN_FPS)
+            modulation = modulation + self.fps_projection(self.fps_embedding.weight[int(is_other_rate)])
+        return torch.cat([modulation.view(6, -1), embedded])
 
-    def velocity(self, x: Tensor, condition: Tensor, like: Tensor) -> Tensor:
+    def velocity(self, x: Tensor, condition: Tensor, like: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Return the velocity in the shape of `like`. If only some `tokens` were run, it is 0 at the others."""
         shift, scale = self.table[0] + condition[6]
         patches = self.head(modulated(x.float(), shift, scale, self.shape.eps))
-        _, rows, columns = token_grid(like)
+        frames, rows, columns = token_grid(like)
+        if tokens is not None:
+            patches = patches.new_zeros(frames * rows * columns, patches.shape[1]).index_copy(0, tokens, patches)
         return rearrange(patches, "(f h w) (p q c) -> c f (h p) (w q)", h=rows, w=columns, p=PATCH, q=PATCH)
 
 
@@ -79,14 +92,16 @@ class WanDiT(LayeredDiT):
             positions.table = rotary_table(
                 self.shape.head_size, positions.first_frame, token_grid(latent), latent.device
             )
-        x = self.embed(latent).to(self.dtype)
-        return Batch([run], x[None], self.outer.condition(run.time)[None], positions.table[None])
+        x, rotary = self.embed(latent).to(self.dtype), positions.table
+        if run.tokens is not None:
+            x, rotary = x[run.tokens], rotary[run.tokens]
+        return Batch([run], x[None], self.outer.condition(run.time, run.fps)[None], rotary[None])
 
     def batches(self, runs: Sequence[Run]) -> list[Batch]:
         return [self._batch(run) for run in runs]
 
     def velocities(self, runs: Sequence[Run], batches: Sequence[Batch]) -> list[Tensor | None]:
         return [
-            self.outer.velocity(batch.x[0], batch.condition[0], run.latent) if batch.runs else None
+            self.outer.velocity(batch.x[0], batch.condition[0], run.latent, run.tokens) if batch.runs else None
             for run, batch in zip(runs, batches, strict=True)
         ]

@@ -18,7 +18,7 @@ from inference.errors import require, warn_if
 from inference.families.wan import files
 from inference.families.wan.layout import WanLayout
 from inference.families.wan.recognise import LORA, seems_to_be, wrong_file
-from inference.families.wan.settings import WanSettings
+from inference.families.wan.settings import WanBasedSettings
 from inference.families.wan.shape import WanShape
 from inference.support.remote import HubFiles
 
@@ -96,7 +96,7 @@ def _lora(header: Header, key: str) -> Lora:
     return Lora(header, entries or header.entries, key)
 
 
-def _warn_if_longlives_is_replaced(model: WanSettings, header: Header, lora: Lora) -> None:
+def _warn_if_longlives_is_replaced(model: WanBasedSettings, header: Header, lora: Lora) -> None:
     if model.name != "longlive" or model.lora == files.BESIDE_THE_WEIGHTS or model.lora_alpha != LONGLIVE_RANK:
         return
     has_its_names = any(name.startswith((LONGLIVE_ENTRY, "base_model.model.")) for name in header.entries)
@@ -108,8 +108,8 @@ def _warn_if_longlives_is_replaced(model: WanSettings, header: Header, lora: Lor
     )
 
 
-def _model(settings: Settings) -> WanSettings:
-    assert isinstance(settings.model, WanSettings)
+def _model(settings: Settings) -> WanBasedSettings:
+    assert isinstance(settings.model, WanBasedSettings)
     return settings.model
 
 

@@ -20,7 +20,7 @@ from inference.families.wan.cases import stored_cases
 from inference.families.wan.diffusion import WanDiffusion
 from inference.families.wan.layout import WanLayout
 from inference.families.wan.schedule import WanSchedule
-from inference.families.wan.settings import WanSettings
+from inference.families.wan.settings import WanBasedSettings, WanSettings
 from inference.support.remote import HubFiles
 
 
@@ -46,15 +46,47 @@ class WanCost(Cost):
         return max(attending, updating, joining)
 
 
-class Wan(Family):
+class WanBased(Family):
+    """A family with Wan's transformer, files and text encoder. A subclass adds its sampler."""
+
+    noises_prefix = False
+    runs_token_subsets = True
+    model: WanBasedSettings
+
+    @property
+    def cost(self) -> WanCost:
+        return WanCost(self.settings.geometry)
+
+    def clean_prompt(self, prompt: str) -> str:
+        import ftfy
+
+        cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+        require(cleaned, f"Nothing is left of the prompt {prompt[:80]!r} after cleaning. Describe the video in words.")
+        return cleaned
+
+    @property
+    def layout(self) -> WanLayout:
+        return WanLayout(self.model.shape)
+
+    def remote_weights(self) -> list[HubFiles]:
+        return dit_files.remote_weights(self.settings)
+
+    def open_weights(self) -> TensorSource:
+        return dit_files.open_weights(self.settings)
+
+    def one_layer(self) -> Settings:
+        return replace(self.settings, model=replace(self.model, layers=1))
+
+
+class Wan(WanBased):
     """Causal fine-tunes of Wan 2.1: one block at a time, in a few steps with fresh noise between them.
 
     Self-Forcing (arXiv 2506.08009), Causal Forcing (arXiv 2602.02214) and LongLive (arXiv 2509.22622).
     """
 
     takes_euler_steps = False
-    noises_prefix = False
     steerable = True
+    model: WanSettings
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -91,17 +123,6 @@ class Wan(Family):
         assert isinstance(schedule, WanSchedule)
         return WanDiffusion(schedule, inputs, self.model.shape.text_len)
 
-    @property
-    def cost(self) -> WanCost:
-        return WanCost(self.settings.geometry)
-
-    def clean_prompt(self, prompt: str) -> str:
-        import ftfy
-
-        cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
-        require(cleaned, f"Nothing is left of the prompt {prompt[:80]!r} after cleaning. Describe the video in words.")
-        return cleaned
-
     def usable_prefix(self, frames: int) -> int:
         geometry = self.settings.geometry
         least = geometry.pixel_frames(geometry.chunk_frames)
@@ -129,18 +150,5 @@ class Wan(Family):
                 stacklevel=2,
             )
 
-    @property
-    def layout(self) -> WanLayout:
-        return WanLayout(self.model.shape)
-
-    def remote_weights(self) -> list[HubFiles]:
-        return dit_files.remote_weights(self.settings)
-
-    def open_weights(self) -> TensorSource:
-        return dit_files.open_weights(self.settings)
-
     def check_cases(self) -> list[CheckCase]:
         return stored_cases()
-
-    def one_layer(self) -> Settings:
-        return replace(self.settings, model=replace(self.model, layers=1))

@@ -36,6 +36,10 @@ class WanLayout(Layout):
             yield from _affine(name, f"outer.{name}", weight, torch.float32)
         yield from _affine("head.head", "outer.head", (PATCH * PATCH * shape.out_dim, width), torch.float32)
         yield TensorSpec("head.modulation", (1, 2, width), torch.float32, "outer.table")
+        if shape.inject_sample_info:
+            yield TensorSpec("fps_embedding.weight", (2, width), torch.float32, "outer.fps_embedding.weight")
+            yield from _affine("fps_projection.net.0.proj", "outer.fps_projection.0", (width, width), torch.float32)
+            yield from _affine("fps_projection.net.2", "outer.fps_projection.2", (6 * width, width), torch.float32)
 
     def small_tensors(self, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
         stored, own, width = f"blocks.{layer}", f"layers.{layer}", self.shape.dim

@@ -57,10 +57,9 @@ class WanSampler:
 
 
 @dataclass(kw_only=True)
-class WanSettings(ModelSettings):
-    """Self-Forcing, Causal Forcing or LongLive. docs/wan.md describes each key."""
+class WanBasedSettings(ModelSettings):
+    """The keys of any model that has Wan's transformer, whatever its sampler. docs/wan.md describes each key."""
 
-    implementation = "inference.families.wan.family.Wan"
     takes_loras = True
 
     root: str
@@ -69,16 +68,13 @@ class WanSettings(ModelSettings):
     weights_key: str
     lora: str | None
     lora_alpha: float | None
-    trained_frames: int | None
-    sampler: WanSampler
     layers: int | None = None
     """In place of the config's, for timing a few layers on random weights."""
 
-    @classmethod
-    def implied(cls, config: Any) -> dict[str, Any]:
-        steps = config.model.sampler.steps
-        count = len(steps) if isinstance(steps, Sized) else 0
-        return {"num_inference_steps": max(1, count)} if config.num_inference_steps is None else {}
+    @property
+    def block_frames(self) -> int:
+        """The number of latent frames that are denoised together."""
+        raise NotImplementedError
 
     @cached_property
     def shape(self) -> WanShape:
@@ -96,7 +92,7 @@ class WanSettings(ModelSettings):
     def geometry(self, height: int, width: int) -> Geometry:
         shape, side = self.shape, SPACE_FACTOR * PATCH
         return Geometry(
-            grid=(self.sampler.block_frames, height // side, width // side),
+            grid=(self.block_frames, height // side, width // side),
             layers=shape.num_layers,
             width=shape.dim,
             heads=shape.num_heads,
@@ -113,17 +109,40 @@ class WanSettings(ModelSettings):
     def idle_keys(self) -> dict[str, str]:
         return {"alone_run": "only MAGI-1's distilled weights make that run"}
 
-    def accepted_steps(self, wanted: int) -> int:
-        return min(wanted, len(self.sampler.steps))
-
     @property
     def weights_identity(self) -> object:
         return self.weights, self.weights_file, self.weights_key, self.lora, self.lora_alpha, self.shape, self.dtype
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
-        self.sampler.check(settings.num_inference_steps)
         require_whole("model.layers", 1 if self.layers is None else self.layers, 1, 1000)
         alpha = self.lora_alpha
         require(alpha is None or math.isfinite(alpha), f"model.lora_alpha={alpha} must be a number, or null.")
         _ = self.shape  # which refuses a bad config.json
+
+
+@dataclass(kw_only=True)
+class WanSettings(WanBasedSettings):
+    """Self-Forcing, Causal Forcing or LongLive."""
+
+    implementation = "inference.families.wan.family.Wan"
+
+    trained_frames: int | None
+    sampler: WanSampler
+
+    @classmethod
+    def implied(cls, config: Any) -> dict[str, Any]:
+        steps = config.model.sampler.steps
+        count = len(steps) if isinstance(steps, Sized) else 0
+        return {"num_inference_steps": max(1, count)} if config.num_inference_steps is None else {}
+
+    @property
+    def block_frames(self) -> int:
+        return self.sampler.block_frames
+
+    def accepted_steps(self, wanted: int) -> int:
+        return min(wanted, len(self.sampler.steps))
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        self.sampler.check(settings.num_inference_steps)

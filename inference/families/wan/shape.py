@@ -25,6 +25,8 @@ class WanShape:
     in_dim: int = 16
     out_dim: int = 16
     eps: float = 1e-6
+    inject_sample_info: bool = False
+    """Whether an embedding of the frame rate is added to the layers' modulation, as in SkyReels-V2."""
 
     @property
     def head_size(self) -> int:
