@@ -57,7 +57,7 @@ class Given:
     @property
     def texts(self) -> list[str]:
         """All that the text encoder gets: the prompts, and then the negative prompt."""
-        return [*self.cleaned, self.negative] if self.negative else list(self.cleaned)
+        return [*self.cleaned, self.negative] if self.negative is not None else list(self.cleaned)
 
     @property
     def prompt_seconds(self) -> list[float]:

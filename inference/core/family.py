@@ -78,7 +78,10 @@ class Diffusion:
         raise NotImplementedError
 
     def move(self, flight: Flight, velocity: Tensor | None, euler: Callable[[], Tensor]) -> Tensor:
-        """Return the chunk's latent after this step. `euler` takes the reuse policy's step, even with no velocity."""
+        """Return the chunk's latent after this step. `euler` takes the reuse policy's step.
+
+        `velocity` is None if the policy skipped the chunk, or some of its tokens.
+        """
         return euler()
 
     def finish(self, chunk: int, latent: Tensor) -> None:
@@ -131,6 +134,11 @@ class Family:
     @property
     def cost(self) -> Cost:
         return Cost(self.settings.geometry)
+
+    @property
+    def default_negative(self) -> str | None:
+        """The text that is encoded as the negative prompt if the call gives none. It may be empty."""
+        return None
 
     def clean_prompt(self, prompt: str) -> str:
         """Return the prompt as the text encoder should get it."""

@@ -1,5 +1,6 @@
 """Which chunks are in flight at each step, and which runs they take. It is plain data, so `plan` can walk it."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -20,10 +21,17 @@ class Clock:
     """Whether a step takes several guidance passes."""
     jumps: tuple[int, ...] = ()
     """The own steps at which the guidance changes, so that the velocity is not continuous."""
+    multistep: bool = False
+    """Whether the family has a solver of its own, which needs a velocity for every step."""
 
     @property
     def steps(self) -> int:
         return len(self.times) - 1
+
+    @property
+    def stages(self) -> int:
+        """The number of stages that a chunk goes through. The last may be shorter than the others."""
+        return math.ceil(self.steps / self.stage_steps)
 
     def size(self, step: int) -> float:
         """Return how far the time moves in this own step."""
@@ -107,6 +115,8 @@ class Schedule:
     """The number of chunks in flight, each `stage_steps` behind the one before."""
     switches: tuple[int, ...] = ()
     """The chunks at which a new prompt starts. A live session adds to them, and drops those that no run needs."""
+    lanes: int = 1
+    """The number of histories. Guidance passes need one each if their K/V of finished chunks differ."""
 
     @property
     def clock(self) -> Clock:
@@ -145,6 +155,14 @@ class Schedule:
     def stand_in(self, chunk: int) -> RunKey:
         """Return the run whose K/V become the chunk's history if the chunk gets no clean run."""
         return chunk, "text"
+
+    def stand_ins(self, chunk: int) -> list[RunKey]:
+        """Return the chunk's `stand_in` for each lane."""
+        return [self.stand_in(chunk)]
+
+    def restarts(self, step: int) -> bool:
+        """Return whether the history is dropped before this step, which then makes the runs that start a new one."""
+        return False
 
     def last_switch(self, chunk: int) -> int | None:
         """Return the chunk at which this chunk's prompt took over, or None if that is the video's first prompt."""
@@ -191,3 +209,8 @@ class Schedule:
             yield steady, ending - steady
         for stage in range(max(steady, ending), total):
             yield stage, 1
+
+    def stretches(self) -> Iterator[tuple[range, int]]:
+        """Yield the steps that `plan` must walk, each stretch with its repeats. By default these are the `stages`."""
+        for stage, repeats in self.stages():
+            yield range(stage * self.stage_steps, (stage + 1) * self.stage_steps), repeats

@@ -287,12 +287,16 @@ def read_arguments(
         require(not changes.get("negative_prompt"), "Give either negative_prompt or negative_prompt_embeds.")
         changes |= {"negative_prompt": "", "model": settings.model.guided(None, negative=True)}
     settings, cues = _settings(settings, changes, image, video), _cues(prompt)
-    negative = (settings.negative_prompt or "").strip()
+    negative = None
+    if written := (settings.negative_prompt or "").strip():
+        negative = cleaned_prompt(written, settings)
+    elif negative_prompt_embeds is None:
+        negative = settings.family.default_negative
     given = Given(
         cues=cues,
         cleaned=tuple(cleaned_prompt(cue.text, settings) for cue in cues),
         prompt_embeds=_embeds(prompt_embeds),
-        negative=cleaned_prompt(negative, settings) if negative else None,
+        negative=negative,
         pixels=_pixels(settings, image, video),
         sources=_sources({"image": image, "video": video, **tensors}),
         callback=callback_on_step_end,

@@ -45,7 +45,7 @@ class Sampler:
             not self.skippable or self.denoiser.takes_shortcuts,
             f"{type(self.policy).__name__} skips layers, which {type(denoiser).__name__} cannot. Use another reuse=.",
         )
-        self.store = KVStore(job.kv, job.settings, promotes=not self.needs.clean_runs)
+        self.store = KVStore(job.kv, job.settings, promotes=not self.needs.clean_runs, lanes=self.schedule.lanes)
         self.cache = KVCache(self.store)
         self.watcher: Watcher | None = None
         self.step = 0
@@ -67,7 +67,8 @@ class Sampler:
         velocities = self._denoise(planned, running)
         for chunk, flight in self.flights.items():
             euler = partial(self.policy.advance, flight, velocities.get(chunk), self.clock)
-            flight.latent = self.diffusion.move(flight, velocities.get(chunk), euler)
+            ran_all_tokens = chunk in running and running[chunk] is None
+            flight.latent = self.diffusion.move(flight, velocities.get(chunk) if ran_all_tokens else None, euler)
             flight.step += 1
         self.store.end_step(self.schedule.retained_after(self.step))
         self.step += 1
@@ -125,6 +126,8 @@ class Sampler:
             self._denoise([Planned(route, 0.0)], {})
             self.store.end_step(retained)
             self.diffusion.finish(route.chunk, self.finished)
+        if self.schedule.prefix_chunks:
+            self.finished = self.prefix_part(self.schedule.prefix_chunks - 1)
 
     def _admit(self) -> None:
         """Hand the chunk that has just finished over to the history, and let the next one in."""
@@ -134,7 +137,9 @@ class Sampler:
         flying, finished = schedule.in_flight(step), schedule.just_finished(step)
         self.store.begin_step(step, schedule.retained(step), entering=flying[-1] not in self.flights)
         if finished is not None:
-            self.store.release(schedule.stand_in(finished))
+            self.store.release(schedule.stand_ins(finished))
+        if schedule.restarts(step):
+            self.store.restart()
         for chunk in flying:
             if chunk not in self.flights:
                 self.flights[chunk] = Flight(chunk, self.inputs.noise.for_chunk(chunk))

@@ -85,7 +85,7 @@ class Stages:
         if given.texts:
             rows += self._encode(given.texts)
         negative = given.negative_prompt_embeds[0] if given.negative_prompt_embeds is not None else None
-        if given.negative:
+        if given.negative is not None:
             negative = rows.pop()
         prompts = list(zip((job.first_prompt_chunk, *job.switches), rows, strict=True))
         return Inputs(prompts, self._noise(), self._prefix(), given.renoise, negative)

@@ -9,7 +9,7 @@ from torch import Tensor
 from inference.core.components import AttentionBackend, Site, adapt
 from inference.core.cost import Cost, Tally
 from inference.core.run import KV, Attention, Cache, Heads, Notes, Route, Run
-from inference.kv.history import Spans
+from inference.kv.history import History, Spans
 from inference.kv.joined import JoinBuffer
 from inference.kv.store import KVStore
 
@@ -40,18 +40,21 @@ class KVCache:
             return None
         return [self._frame_tokens(frames) for frames in route.frames]
 
+    def _history(self, layer: int, route: Route) -> History:
+        return self.store.history[self.store.index(layer, route.lane)]
+
     def visible(self, layer: int, route: Route) -> list[KV]:
         """Return the blocks that a run sees besides its own, oldest first."""
-        history = self.store.history
-        history[layer].prefetch(route.history)
-        history[(layer + 1) % len(history)].prefetch(route.history)
-        finished = history[layer].read(route.history, self._spans(route))
+        history = self._history(layer, route)
+        history.prefetch(route.history)
+        self._history((layer + 1) % self.geometry.layers, route).prefetch(route.history)
+        finished = history.read(route.history, self._spans(route))
         return finished + [self.store.in_flight(layer, key) for key in route.neighbours]
 
     def _site(self, layer: int, run: Run) -> Site:
         route, store = run.route, self.store
         own = self._chunk_tokens(route.chunk) if route.span is None else self._frame_tokens(route.span)
-        keys = store.history[layer].read_positions(route.history, self._spans(route))
+        keys = self._history(layer, route).read_positions(route.history, self._spans(route))
         keys += [self._chunk_tokens(chunk) for chunk, _ in route.neighbours]
         keys.append(own)
         queries = own if run.tokens is None else own.start + run.tokens[None]
@@ -70,7 +73,7 @@ class KVCache:
         else:
             result = self_attention(heads.queries, blocks, self._site(layer, run))
         if run.route.history:
-            result = self.store.history[layer].complete(result, heads)
+            result = self._history(layer, run.route).complete(result, heads)
         return result
 
     def attend(self, layer: int, run: Run, heads: Heads, attention: Attention | None) -> Tensor | None:

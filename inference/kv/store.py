@@ -1,5 +1,6 @@
 """All the K/V of one video: the history of finished chunks, and the K/V of the chunks in flight."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from inference.core.run import KV, Route, Run, RunKey
 from inference.core.schedule import Retained
 from inference.core.settings import Settings
 from inference.kv.compressor import KVCompressor
-from inference.kv.history import Arrival
+from inference.kv.history import Arrival, History
 
 
 def _owned(kv: KV) -> KV:
@@ -21,20 +22,34 @@ def _owned(kv: KV) -> KV:
 class KVStore:
     """Keeps each run's K/V for as long as its route asks. `KVCache` decides which of them a run sees."""
 
-    def __init__(self, compressor: KVCompressor, settings: Settings, promotes: bool = False) -> None:
+    def __init__(self, compressor: KVCompressor, settings: Settings, promotes: bool = False, lanes: int = 1) -> None:
         """If `promotes` is set, chunks get no clean run, and the K/V of their last run become their history."""
         self.geometry, self.promotes = settings.geometry, promotes
         methods = compressor.by_layer(settings)
-        self.history = [method.history(layer, settings) for layer, method in enumerate(methods)]
+        self._methods, self._settings, self.lanes = methods, settings, lanes
+        self.history = self._empty_history()
+        """The history of each layer in the first lane, and then those of any further lanes."""
         self.held: list[dict[RunKey, KV]] = [{} for _ in methods]
         """For each layer, the K/V that are kept between steps for the chunks in flight."""
         self._this_step: list[dict[RunKey, KV]] = [{} for _ in methods]
         self._latest_queries: dict[int, Tensor] = {}
-        """For each layer, the queries with which a scorer will judge a chunk that is promoted."""
+        """For each history, the queries with which a scorer will judge a chunk that is promoted."""
         self.step, self._retained, self._entering = 0, Retained(), True
         self.tally = Tally()
         self.history_bytes_peak = 0
         self.held_bytes_peak = 0
+
+    def _empty_history(self) -> list[History]:
+        layers = list(enumerate(self._methods))
+        return [method.history(layer, self._settings) for _ in range(self.lanes) for layer, method in layers]
+
+    def restart(self) -> None:
+        """Drop the history, and all that a method remembers of it. The chunks that follow start a new one."""
+        self.history = self._empty_history()
+
+    def index(self, layer: int, lane: int) -> int:
+        """Return the place in `history` of a layer's history in a lane."""
+        return lane * len(self._methods) + layer
 
     def begin_step(self, step: int, retained: Retained, entering: bool) -> None:
         """Start a step, after whose clean run only the `retained` chunks are read. `entering` is true if one enters."""
@@ -59,48 +74,51 @@ class KVStore:
 
     def write(self, layer: int, run: Run, kv: KV, queries: Tensor) -> None:
         """Put a run's K/V where its route says."""
-        route = run.route
-        wanted = self.history[layer].query_tokens
+        route, index = run.route, self.index(layer, run.route.lane)
+        wanted = self.history[index].query_tokens
         last_queries = queries[:, -wanted:] if wanted else None
         if route.span is not None:
-            self._rewrite(layer, route, kv, last_queries)
+            self._rewrite(index, route, kv, last_queries)
             return
         if route.stores:
-            self._add_to_history(layer, route.chunk, _owned(kv), last_queries)
+            self._add_to_history(index, route.chunk, _owned(kv), last_queries)
             return
         if self.promotes and last_queries is not None and not route.blind:
-            self._latest_queries[layer] = last_queries.clone(memory_format=torch.contiguous_format)
+            self._latest_queries[index] = last_queries.clone(memory_format=torch.contiguous_format)
         if route.hold:
             is_held_already = run.tokens is not None
             self.held[layer][route.key] = kv if is_held_already else _owned(kv)
         elif not route.blind:
             self._this_step[layer][route.key] = kv
 
-    def _rewrite(self, layer: int, route: Route, kv: KV, queries: Tensor | None) -> None:
+    def _rewrite(self, index: int, route: Route, kv: KV, queries: Tensor | None) -> None:
         """Replace the history of a span. The run also stands in for the clean run of the span's last chunk."""
         assert route.span is not None
-        self.history[layer].rewrite(route.span.start * self.geometry.frame_tokens, kv)
+        self.history[index].rewrite(route.span.start * self.geometry.frame_tokens, kv)
         if not self.promotes:  # a promoted chunk is in the history already
             tokens = self.geometry.chunk_tokens
             last_chunk = KV(kv.keys[:, -tokens:], kv.values[:, -tokens:])
-            self._add_to_history(layer, route.chunk, _owned(last_chunk), queries)
+            self._add_to_history(index, route.chunk, _owned(last_chunk), queries)
 
-    def _add_to_history(self, layer: int, chunk: int, kv: KV, queries: Tensor | None) -> None:
-        self.history[layer].forget(self._retained)
+    def _add_to_history(self, index: int, chunk: int, kv: KV, queries: Tensor | None) -> None:
+        self.history[index].forget(self._retained)
         if chunk in self._retained:
-            self.history[layer].add(chunk, kv, Arrival(queries, self._entering, self.step, self.tally))
+            self.history[index].add(chunk, kv, Arrival(queries, self._entering, self.step, self.tally))
 
     def end_layer(self, layer: int) -> None:
         """Drop what was kept only for this step's runs."""
         self._this_step[layer].clear()
-        self.history[layer].close()
+        for lane in range(self.lanes):
+            self.history[self.index(layer, lane)].close()
 
-    def release(self, stand_in: RunKey) -> None:
-        """Drop what is held of a finished chunk. If the store promotes, this run's K/V become its history first."""
-        chunk = stand_in[0]
+    def release(self, stand_ins: Sequence[RunKey]) -> None:
+        """Drop what is held of a finished chunk. If the store promotes, each lane's stand-in first becomes history."""
+        chunk = stand_ins[0][0]
         if self.promotes:
-            for layer, held in enumerate(self.held):
-                self._add_to_history(layer, chunk, held[stand_in], self._latest_queries.get(layer))
+            for lane, stand_in in enumerate(stand_ins):
+                for layer, held in enumerate(self.held):
+                    index = self.index(layer, lane)
+                    self._add_to_history(index, chunk, held[stand_in], self._latest_queries.get(index))
         self.held = [{key: kv for key, kv in held.items() if key[0] != chunk} for held in self.held]
 
     def end_step(self, retained: Retained) -> None:

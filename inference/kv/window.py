@@ -33,5 +33,6 @@ class Window(Evicting):
         )
 
     def score(self, tokens: Candidates) -> Tensor:
-        is_sink = tokens.positions < self._tokens_in("kv.sinks", self.sinks, tokens.settings)
+        first = tokens.positions.min()  # this is 0 unless the history has been restarted
+        is_sink = tokens.positions < first + self._tokens_in("kv.sinks", self.sinks, tokens.settings)
         return tokens.positions.masked_fill(is_sink, torch.iinfo(torch.int64).max)

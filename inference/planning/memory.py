@@ -56,7 +56,7 @@ def estimate_memory(job: Job, work: Work) -> Memory:
     dit, text = dit_bytes(settings), text_encoder_bytes(settings) if job.encodes_text else 0
     vae = vae_footprint(settings) if job.uses_vae else CodecFootprint()
     decoder, encoder = vae.decoder + vae.state, vae.encoder if job.prefix_frames else 0
-    history = int(job.kv.history_bytes(settings, work.history_chunks) * head_share(job))
+    history = int(job.schedule.lanes * job.kv.history_bytes(settings, work.history_chunks) * head_share(job))
     in_flight = int(work.held_runs * settings.geometry.layers * layer_kv_bytes(job))
     tables, step, decoding = (
         settings.family.cost.table_bytes(job.chunks, job.prompt_rows),

@@ -100,12 +100,13 @@ class _Walk:
         for route, retained in schedule.prefix_plan():
             self._count([Planned(route, 0.0)])
             work.history_chunks = max(work.history_chunks, retained.count(route.chunk + 1))
-        for stage, repeats in schedule.stages():
-            first = stage * schedule.stage_steps
-            flying = schedule.in_flight(first)
-            work.history_chunks = max(work.history_chunks, schedule.retained(first).count(flying.start))
-            self.held = {key for key in self.held if key[0] in flying}
-            for step in range(first, first + schedule.stage_steps):
+        for steps, repeats in schedule.stretches():
+            flying = None
+            for step in steps:
+                if schedule.in_flight(step) != flying:
+                    flying = schedule.in_flight(step)
+                    work.history_chunks = max(work.history_chunks, schedule.retained(step).count(flying.start))
+                    self.held = {key for key in self.held if key[0] in flying}
                 running = [chunk for chunk in flying if self.choices[step - schedule.entry(chunk)] is not False]
                 self._count(schedule.plan(step, running, self.needs), repeats)
         return work
