@@ -5,6 +5,7 @@ The first bytes decide which it is. Nothing in a file is run, and no tensor is r
 
 import json
 import pickle
+import re
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -45,6 +47,9 @@ def _safetensors(file: Path) -> Header:
         with safe_open(file, framework="np"):  # the library checks the offsets, but does not tell them
             pass
     except SafetensorError as error:
+        if unknown := re.search("unknown variant `(.*?)`", str(error)):
+            message = f"{file} holds numbers of type {unknown[1]}, which is not read. Use a copy in bf16, fp16 or fp8."
+            raise InputError(message) from error
         raise _damaged(file) from error
     with file.open("rb") as contents:
         header = json.loads(contents.read(int.from_bytes(contents.read(8), "little")))
@@ -57,6 +62,17 @@ def _safetensors(file: Path) -> Header:
     return Header(file, [file], entries, metadata)
 
 
+def _require_decodable(file: Path, kind: Any) -> None:
+    """Refuse a type of block that the gguf library can locate, but cannot turn into numbers."""
+    from gguf import GGML_QUANT_SIZES, dequantize
+
+    _, block_bytes = GGML_QUANT_SIZES[kind]
+    try:
+        dequantize(np.zeros((1, block_bytes), np.uint8), kind)
+    except NotImplementedError as error:
+        raise InputError(f"{file} is quantised as {kind.name}, which is not read. Use a copy in Q8_0.") from error
+
+
 def _gguf(file: Path) -> Header:
     from gguf import GGUFReader
 
@@ -66,6 +82,9 @@ def _gguf(file: Path) -> Header:
         if "GGMLQuantizationType" in str(error) or "version" in str(error):
             raise InputError(f"{file} is a kind of GGUF that is not known ({error}). Upgrade gguf.") from error
         raise _damaged(file) from error
+    require(reader.byte_order == "I", f"{file} is a big-endian GGUF. Use a little-endian copy.")
+    for kind in {tensor.tensor_type for tensor in reader.tensors if tensor.data.dtype == "uint8"}:
+        _require_decodable(file, kind)
     entries, version = {}, file_version(file)
     for tensor in reader.tensors:
         shape = tuple(reversed(tensor.shape.tolist()))
@@ -85,6 +104,8 @@ def _plain_records(file: Path) -> set[tuple[int, int]]:
     with file.open("rb") as contents, zipfile.ZipFile(contents) as archive:
         is_pytorch = any(name.endswith("/data.pkl") for name in archive.namelist())
         require(is_pytorch, f"{file} is a zip archive, and no PyTorch file. Unpack it. {FORMATS}")
+        is_program = any(name.endswith("/constants.pkl") for name in archive.namelist())
+        require(not is_program, f"{file} is a TorchScript program, so it is not opened. Save its state_dict alone.")
         for record in archive.infolist():
             contents.seek(record.header_offset + 26)  # to the lengths of the two fields that precede the data
             lengths = struct.unpack("<HH", contents.read(4))
@@ -94,28 +115,40 @@ def _plain_records(file: Path) -> set[tuple[int, int]]:
 
 
 def _nested_tensors(content: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(content, Tensor):
+    if isinstance(content, Tensor) and content.layout == torch.strided:
         yield ".".join(keys), content
     elif isinstance(content, dict) and len(keys) < DEEPEST_NESTING:
         for key, inner in content.items():
             yield from _nested_tensors(inner, (*keys, str(key)))
 
 
+def _unpickled(file: Path) -> Any:
+    """Return a PyTorch file's content, with tensors that have no values but know their place in the file."""
+    remedy = "Save its weights alone, with safetensors or with torch.save's defaults."
+    try:
+        return torch.load(file, map_location="meta", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(f"{file} holds more than tensors ({found[1]}), so it is not opened. {remedy}") from error
+        raise InputError(f"{file} is pickled in a way that PyTorch cannot open safely. {remedy}") from error
+    except NotImplementedError as error:
+        raise InputError(f"{file} holds tensors of a special kind, such as quantised ones. {remedy}") from error
+    except (OSError, RuntimeError, ValueError, EOFError) as error:
+        raise _damaged(file) from error
+
+
 def _pytorch(file: Path) -> Header:
     try:
         records = _plain_records(file)
-        content = torch.load(file, map_location="meta", weights_only=True)
-    except InputError:
-        raise
-    except pickle.UnpicklingError as error:
-        raise InputError(f"{file} holds more than tensors, so it is not opened. Save its weights alone.") from error
-    except (zipfile.BadZipFile, struct.error, OSError, RuntimeError, ValueError, EOFError) as error:
+    except (zipfile.BadZipFile, struct.error, OSError) as error:
         raise _damaged(file) from error
+    content = _unpickled(file)
     spellings = {dtype: name for name, dtype in DTYPES.items()}
     entries, version = {}, file_version(file)
     for name, tensor in _nested_tensors(content):
         storage = tensor.untyped_storage()
         start = storage._checkpoint_offset or 0
+        require(start or not tensor.numel(), f"{file} was saved without the values of {name}. Save the model again.")
         require(
             (start, storage.nbytes()) in records or not tensor.numel(),
             f"{file} was packed again by another program, so it cannot be mapped. Load it, and torch.save it anew.",
@@ -148,6 +181,8 @@ def _one_file(file: Path) -> Header:
     if start.startswith(b"PK\3\4"):
         return _pytorch(file)
     require(start, f"{file} is empty. Download it again.")
+    if len(start) <= 8:
+        raise _damaged(file)
     require(
         not start.startswith(b"version https://git-lfs"),
         f"{file} is a Git LFS pointer, and not the weights themselves. Run `git lfs pull`.",

@@ -1,6 +1,7 @@
 """Tensors that have been located in their files and not yet read. Keeping them holds no memory and no open file."""
 
 import math
+import mmap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,8 +29,21 @@ DTYPES = MappingProxyType(
 """The plain dtypes that can be read, under the names that safetensors gives them."""
 GGUF_PREFIX = "GGUF "
 """The dtype of a block-quantised tensor is this and the name of its type, as in "GGUF Q8_0"."""
-SLAB_VALUES = 1 << 20
-"""How many values are converted at a time. Whole tensors would leave holes in the heap between those that stay."""
+SLAB_VALUES = 1 << 18
+"""How many values are converted at a time. Larger pieces leave larger holes in the heap."""
+OFF_HEAP_BYTES = 1 << 20
+
+
+def empty_off_heap(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Return a tensor to fill. A large one gets pages of its own, which go back to the system when it is dropped.
+
+    On the heap, the weights that stay would trap the holes left by passing ones: 0.4 GB of them for Wan's 1.3B.
+    """
+    count = math.prod(shape)
+    if count * dtype.itemsize < OFF_HEAP_BYTES:
+        return torch.empty(shape, dtype=dtype)
+    pages = mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def file_version(file: Path) -> tuple[int, int]:
@@ -108,16 +122,16 @@ class Entry:
             factors = factors[first:end]
         return values * factors
 
-    def slabs(self) -> Iterator[tuple[int, int]]:
-        """Yield the first and the end row of each piece in which the tensor is converted."""
+    def slabs(self, together: int = 1) -> Iterator[tuple[int, int]]:
+        """Yield the first and the end row of each piece in which the tensor is converted, or of so many together."""
         count = self.shape[0] if self.shape else 1
-        step = max(1, SLAB_VALUES // max(1, math.prod(self.shape[1:])))
+        step = max(1, together * SLAB_VALUES // max(1, math.prod(self.shape[1:])))
         for first in range(0, count, step):
             yield first, min(first + step, count)
 
     def read(self, dtype: torch.dtype) -> Tensor:
         """Return a contiguous copy of the tensor."""
-        result = torch.empty(self.shape or (1,), dtype=dtype)
+        result = empty_off_heap(self.shape or (1,), dtype)
         for first, end in self.slabs():
             result[first:end] = self.rows(first, end)
         return result.view(self.shape)

@@ -153,7 +153,8 @@ def _list(files: HubFiles, commit: str) -> list[_Listed]:
         require(
             matches,
             f"{files.location} has no {pattern} at {commit[:7]}. "
-            f"Correct {files.key}, which can name a file in full, or model.revision.",
+            f"Correct {files.key}, which can name a file in full, or model.revision. "
+            "If the file is newer than that commit, run `magiflow download --update`.",
         )
         wanted |= matches
     return [_Listed(files, commit, entry) for entry in wanted.values()]

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from inference.core.layout import Stored
-from inference.errors import InputError
+from inference.errors import InputError, require
 
 ALIGNMENT = 64
 COPIED_BYTES = 1 << 20
@@ -27,11 +27,17 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} cannot be read as JSON: {error}. Mend it, or download it again.") from error
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    require(isinstance(config, dict), f"{path} is JSON, but no config. Download it again.")
+    return config
+
+
 def shard_names(index: Path) -> list[str]:
     content = read_json(index)
     names = content.get("weight_map") if isinstance(content, dict) else None
-    if not isinstance(names, dict):
-        raise InputError(f"{index} has no weight_map, so it is no index of shards. Download it again.")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise InputError(f"{index} is JSON, but has no weight_map that lists shards. Give the weights or their index.")
     return sorted(set(names.values()))
 
 

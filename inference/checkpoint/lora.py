@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from inference.checkpoint.containers import Header
-from inference.checkpoint.entries import DTYPES, Entries, Entry, EntrySource
+from inference.checkpoint.entries import DTYPES, Entries, Entry, EntrySource, empty_off_heap
 from inference.checkpoint.files import read_json
 from inference.checkpoint.naming import unwrapped
 from inference.errors import InputError, require
 
-PREFIXES = r"^((base_model|model|module|diffusion_model|transformer|pipe|dit)\.|lora_unet_+|lora_transformer_)*"
+HOLDERS = "state_dict|generator|generator_ema|base_model|model|module|diffusion_model|transformer|unet|pipe|dit"
+PREFIXES = rf"^(({HOLDERS})\.|lora_unet_+|lora_transformer_|lycoris_)*"
+"""What trainers put before a module's name."""
 ENDINGS = MappingProxyType(
     {
         "down": r"lora_A(\.\w+)?\.weight|lora[._]down\.weight",
@@ -104,9 +106,13 @@ class Lora:
     def _scale(self, module: str, rank: int, default_alpha: float | None) -> float:
         """Return alpha over the rank. The LoRA's own alpha comes first, and without any alpha the scale is 1."""
         alpha = self._config.get("lora_alpha", default_alpha)
-        for ending, value in (self._config.get("alpha_pattern") or {}).items():
-            if f".{module}".endswith(f".{ending}"):
-                alpha = value
+        patterns = self._config.get("alpha_pattern") or {}
+        try:
+            matching = [value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+        except (AttributeError, re.error) as error:
+            raise self._refusal(f"its alpha_pattern, {patterns}, cannot be read") from error
+        if matching:
+            alpha = matching[0]
         if "alpha" in self.modules[module]:
             alpha = self.modules[module]["alpha"].read(torch.float32).item()
         if alpha is None:
@@ -164,7 +170,7 @@ class MergedSource(EntrySource):
         entry, changes = self.entries[name], self._changes.get(name)
         if not changes:
             return entry.read(dtype)
-        merged = torch.empty(entry.shape, dtype=dtype)
+        merged = empty_off_heap(entry.shape, dtype)
         downs = [change.read_down() for change in changes]
         for first, end in entry.slabs():
             rows = entry.rows(first, end).reshape(end - first, -1)

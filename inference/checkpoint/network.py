@@ -85,8 +85,11 @@ def _refusal(files: HubFiles, error: Exception) -> InputError | None:
         remedy = f"Correct {files.key}, run `hf auth login` if it is private, or try `magiflow download --update`"
         return InputError(f"The hub does not offer {name}. {remedy}.")
     if status in (401, 403):
+        answer = f"HTTP {status}"
+        if said := getattr(error, "server_message", None):
+            answer += f": {' '.join(said.split())[:200]}"
         return InputError(
-            f"The hub refuses access to {name} (HTTP {status}). Run `hf auth login`, or correct or unset HF_TOKEN. "
+            f"The hub refuses access to {name} ({answer}). Run `hf auth login`, or correct or unset HF_TOKEN. "
             f"If the repository is gated, {terms}."
         )
     return None

@@ -71,7 +71,8 @@ class MappedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
-        parts = [nn.functional.linear(wide, self.entry.rows(first, end)) for first, end in self.entry.slabs()]
+        slabs = self.entry.slabs(together=4)  # a product with few rows is slow
+        parts = [nn.functional.linear(wide, self.entry.rows(first, end)) for first, end in slabs]
         return torch.cat(parts, dim=-1).to(x.dtype)
 
 

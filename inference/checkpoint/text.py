@@ -16,7 +16,7 @@ from torch import Tensor
 from inference.checkpoint.cache import cached
 from inference.checkpoint.containers import read_header
 from inference.checkpoint.entries import EntrySource, file_version
-from inference.checkpoint.files import read_json
+from inference.checkpoint.files import read_config
 from inference.checkpoint.locate import is_remote
 from inference.checkpoint.t5 import LoadedT5, check_encoder, encoder_entries
 from inference.core.components import TextEncoder
@@ -26,6 +26,7 @@ from inference.errors import MagiflowWarning, require, require_choice
 REMEMBERED_PROMPTS = 256
 CACHE_FOLDER = "prompts-v2"
 """Rows in prompts-v1 are not read, because transformers 5.0 to 5.2 made them with a random embedding."""
+SIZE_KEYS = frozenset({"d_ff", "d_kv", "d_model", "num_heads", "num_layers", "vocab_size"})
 SAVED_NAMES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
 
 
@@ -85,7 +86,7 @@ class CachedEncoder(TextEncoder):
     @classmethod
     def read_files(cls, folder: Path) -> tuple[dict[str, Any], EntrySource]:
         """Return the config and the tensors at a place that `locate` gave, under transformers' names."""
-        config = read_json(folder / "config.json")
+        config = read_config(folder / "config.json")
         files = [folder / name for name in SAVED_NAMES if (folder / name).exists()]
         require(files, f"{folder / 'model.safetensors'} is missing. Check the folder, or download it again.")
         header = read_header(files[0])
@@ -110,7 +111,9 @@ class CachedEncoder(TextEncoder):
         require_choice("model.text_encoder.dtype", dtype, DTYPES)
         parameters = cls.released_parameters
         if not is_remote(path) and cls.locate(path).is_dir():
-            config = read_json(cls.locate(path) / "config.json")
+            file = cls.locate(path) / "config.json"
+            config = read_config(file)
+            require(config.keys() >= SIZE_KEYS, f"{file} describes no text encoder. Correct model.text_encoder.path.")
             is_gated = config.get("feed_forward_proj", "").startswith("gated")
             mlp = config["d_ff"] * (3 if is_gated else 2)
             layer = 4 * config["num_heads"] * config["d_kv"] + mlp + 2

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import close_session, constants
-from safetensors.torch import load_file
+from PIL import Image
+from safetensors.torch import load_file, save
 
 import inference
 from inference import InputError
@@ -73,6 +74,7 @@ def cached(path):
     return at_hand(HubFiles(f"hf://some/one/{folder}", (name,), "key")) / name
 
 
+@pytest.mark.slow
 def test_after_download_a_run_needs_no_network(hub, nano, capsys):
     assert download() == 0
     assert hub.refs["main"] in capsys.readouterr().out
@@ -185,6 +187,12 @@ def test_a_refusal_or_a_page_is_explained(hub, capsys, stage, answer, message):
     assert message in only_error(capsys)
 
 
+def test_the_hubs_own_reason_is_passed_on(hub, capsys):
+    hub.interfere = lambda *_: (403, {"X-Error-Message": "Not on the list"}, b"")
+    assert download() == 2
+    assert "HTTP 403: Not on the list" in only_error(capsys)
+
+
 @pytest.mark.parametrize("body", [b"{}", b"[]", b"\xff\xfe\xfd"])
 def test_an_answer_that_is_not_the_hubs_is_explained(hub, capsys, body):
     hub.interfere = lambda *_: (200, {}, body)
@@ -240,6 +248,7 @@ def test_free_space_is_checked_first(hub, monkeypatch, capsys):
     assert not hub.fetched
 
 
+@pytest.mark.slow
 def test_a_branch_stays_until_it_is_updated_and_a_revision_pins(hub, release):
     old, main_branch = hub.refs["main"], HubFiles("hf://some/one", (), "key")
     download()
@@ -266,6 +275,32 @@ def test_a_branch_stays_until_it_is_updated_and_a_revision_pins(hub, release):
 def test_bad_locations_are_named(hub, capsys, override, message):
     assert download(override) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_lora_is_downloaded_recorded_and_replayed_at_its_commit(hub, small_wan, tmp_path, capsys):
+    def style(value):
+        return {"loras/a.safetensors": Served.of(save({"blocks.0.ffn.2.diff_b": torch.linspace(0, value, 64)}))}
+
+    first = hub.commit(style(1.0))
+    overrides = [*small_wan.overrides, "lora=[hf://some/one/loras/a.safetensors]", "lora_strength=2", "num_frames=9"]
+    assert main(["download", *overrides]) == 0
+    assert hub.fetched == [("loras/a.safetensors", 0)]
+    requests, made = hub.requests, inference.load(*overrides)(PROMPT)
+    assert (hub.requests, made.record["revisions"]) == (requests, {"some/one": first})
+    made.save(tmp_path / "first.mp4")
+
+    hub.commit(style(-1.0))
+    assert main(["download", *overrides, "--update"]) == 0
+    newer = inference.load(*overrides)(PROMPT)
+    assert newer.record["weights"]["denoiser"] != made.record["weights"]["denoiser"]
+    assert not np.array_equal(newer.frames, made.frames)
+    assert main(["generate", "--like", str(tmp_path / "first.mp4"), "-o", str(tmp_path / "again")]) == 0
+    assert np.array_equal([Image.open(file) for file in sorted(tmp_path.glob("again/*.png"))], made.frames)
+
+    hub.commit({"loras/a.safetensors": Served.of(save({"blocks.9.ffn.2.diff_b": torch.ones(64)}))})
+    assert main(["download", *overrides, "--update"]) == 2
+    assert "made for another model" in only_error(capsys)
 
 
 def test_a_revision_of_local_files_is_refused():

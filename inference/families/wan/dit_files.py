@@ -50,7 +50,7 @@ def _generator(header: Header, key: str) -> Entries:
     found = " and ".join(repr(prefix.removesuffix(".")) for prefix in models)
     require(
         key in GENERATORS and len(students) == 1,
-        f"{header.file} has no {key!r}, but a transformer under {found}. Correct model.weights or model.weights_key.",
+        f"{header.file} has no {key!r}, but a transformer under {found}. Set model.weights_key to the one to use.",
     )
     return models[students[0]]
 

@@ -37,6 +37,10 @@ def _on_hub(location: str, name: str, key: str, size: int = 0) -> list[HubFiles]
     """Return the file at a hub location, which is `name` if the location is a folder. A local one gives nothing."""
     if not is_remote(location):
         return []
+    require(
+        location.startswith(HUB),
+        f"{key}={location} is no hub location. Write hf://OWNER/REPOSITORY/FILE, or a local path.",
+    )
     if not _names_file(location):
         location = f"{location.rstrip('/')}/{name}"
     folder, name = location.rsplit("/", 1)
@@ -83,7 +87,8 @@ def _weights_names(name: str) -> list[str]:
     """Return the places in a folder where the transformer is looked for, in order."""
     saved = [DIFFUSERS_INDEX, DIFFUSERS_WEIGHTS]
     released = [name, PurePosixPath(name).name]
-    return [*released, f"quantised/{SHARD_INDEX}", SHARD_INDEX, *(f"transformer/{one}" for one in saved), *saved]
+    in_pipeline = [f"transformer/{one}" for one in saved]
+    return [*released, f"quantised/{SHARD_INDEX}", SHARD_INDEX, *in_pipeline, *saved, "model.safetensors", "model.pt"]
 
 
 def weights_file(location: str, name: str) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 
 from inference.checkpoint.containers import read_header
 from inference.checkpoint.entries import Entries, EntrySource
-from inference.checkpoint.files import read_json
+from inference.checkpoint.files import read_config
 from inference.checkpoint.locate import fetched
 from inference.checkpoint.naming import models_in, with_scales
 from inference.checkpoint.t5 import EMBEDDING, encoder_entries
@@ -91,7 +91,7 @@ class UMT5Encoder(CachedEncoder):
     @classmethod
     def read_files(cls, folder: Path) -> tuple[dict[str, Any], EntrySource]:
         if folder.is_dir():
-            kind = read_json(folder / "config.json").get("model_type")
+            kind = read_config(folder / "config.json").get("model_type")
             require(
                 kind == "umt5",
                 f"{folder} holds a model of type {kind}, not umt5. "

@@ -42,13 +42,17 @@ def open_vae(file: Path) -> tuple[Any, TensorSource]:
     is_newer = any(".upsamples.0.upsamples." in name or ".upsampler." in name for name in entries)
     require(not is_newer, f"{file} is Wan 2.2's VAE. Set {KEY} to 2.1's.")
     if "decoder.conv1.weight" in entries:
-        entries = convert_wan_vae_to_diffusers(entries)
+        try:
+            entries = convert_wan_vae_to_diffusers(entries)
+        except (ValueError, IndexError, KeyError) as error:
+            raise wrong_file(header, KEY, "Wan 2.1's VAE") from error
     config = vae_config(file)
     require(
         not (config.get("patch_size") or config.get("is_residual")), f"{file} is Wan 2.2's VAE. Set {KEY} to 2.1's."
     )
-    if not config and "encoder.conv_in.weight" in entries:
-        config = {"base_dim": entries["encoder.conv_in.weight"].shape[0]}
+    first = entries.get("encoder.conv_in.weight")
+    if not config and first and first.shape:
+        config = {"base_dim": first.shape[0]}
     with torch.device("meta"):
         vae = AutoencoderKLWan.from_config(config)
     tensors = EntrySource(file, header.paths, entries)

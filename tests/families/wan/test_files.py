@@ -5,6 +5,8 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save
@@ -93,6 +95,15 @@ def test_the_key_chooses_between_generators(tmp_path):
         read("generator")
 
 
+def write_gguf(file, values, kind=None, **options):
+    writer = gguf.GGUFWriter(file, "wan", **options)
+    writer.add_tensor("patch_embedding.weight", values, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 @pytest.fixture(scope="module")
 def wrong(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wrong")
@@ -109,6 +120,19 @@ def wrong(tmp_path_factory):
     torch.save({"x": torch.zeros(1)}, folder / "old.pt", _use_new_zipfile_serialization=False)
     torch.save({"unet.conv_in.weight": torch.zeros(1)}, folder / "other.pt")
     torch.save({"patch_embedding.weight": torch.zeros(1), "img_emb.proj.0.bias": torch.zeros(1)}, folder / "i2v.pt")
+    torch.save({"x": torch.zeros(1)}, folder / "protocol.pt", pickle_protocol=4)
+    torch.save({"x": torch.zeros(1, device="meta")}, folder / "meta.pt")
+    torch.save({"x": torch.eye(2).to_sparse()}, folder / "sparse.pt")
+    (folder / "newer.safetensors").write_bytes(save({"x": torch.zeros(1)}).replace(b'"F32"', b'"F99"'))
+    (folder / "index.json").write_text('{"weight_map": {"x": 3}}')
+    names = ("decoder.conv1.weight", "decoder.upsamples.first")
+    torch.save(dict.fromkeys(names, torch.zeros(1)), folder / "other_vae.pt")
+    with zipfile.ZipFile(folder / "script.pt", "w") as archive:
+        for name in ("script/data.pkl", "script/constants.pkl"):
+            archive.writestr(name, "")
+    write_gguf(folder / "big.gguf", np.zeros(1, np.float32), endianess=gguf.GGUFEndian.BIG)
+    kind = gguf.GGMLQuantizationType.Q8_K
+    write_gguf(folder / "q8_k.gguf", np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
     with zipfile.ZipFile(folder / "archive.pt", "w") as archive:
         archive.write(BASE, BASE.name)
     with zipfile.ZipFile(BASE) as original, zipfile.ZipFile(folder / "repacked.pt", "w") as repacked:
@@ -131,6 +155,15 @@ def wrong(tmp_path_factory):
         ("weights", "repacked.pt", "packed again by another program"),
         ("weights", "old.pt", "is a bare pickle"),
         ("weights", "objects.pt", "holds more than tensors"),
+        ("weights", "protocol.pt", "pickled in a way that PyTorch cannot open safely"),
+        ("weights", "script.pt", "is a TorchScript program"),
+        ("weights", "meta.pt", "saved without the values of x"),
+        ("weights", "sparse.pt", "a file without named tensors"),
+        ("weights", "newer.safetensors", "numbers of type F99"),
+        ("weights", "index.json", "no weight_map that lists shards"),
+        ("weights", "big.gguf", "is a big-endian GGUF"),
+        ("weights", "q8_k.gguf", "quantised as Q8_K, which is not read"),
+        ("vae.path", "other_vae.pt", "seems to be a VAE"),
         ("weights", "list.pt", "a file without named tensors"),
         ("weights", "other.pt", "another model, with tensors such as 'unet.conv_in.weight'"),
         ("weights", LORA, "seems to be a LoRA"),

@@ -94,6 +94,11 @@ def test_one_safetensors_file(state, latents, released, tmp_path, prefix, name):
     assert torch.equal(latents(tmp_path / name), released)
 
 
+def test_a_trainers_folder(state, latents, released, tmp_path):
+    torch.save({"generator": prefixed("model.", state), "optimizer": {0: torch.zeros(2)}}, tmp_path / "model.pt")
+    assert torch.equal(latents(tmp_path), released)
+
+
 def test_shards_that_quantize_did_not_write(state, latents, released, tmp_path):
     shards = {name: f"model-0000{len(name) % 2}-of-00002.safetensors" for name in state}
     for shard in set(shards.values()):

@@ -13,7 +13,7 @@ from inference import InputError, MagiflowWarning
 from inference.checkpoint import entries
 from inference.cli.main import main
 from inference.config.compose import compose, quoted
-from inference.config.replay import settings_like
+from inference.config.replay import replay
 from inference.config.revisions import pinned
 
 LONGLIVE = Path(__file__).parents[2] / "data" / "wan" / "checkpoints" / "longlive"
@@ -97,6 +97,9 @@ LAYOUTS = {
     "diffusers with an alpha": (lambda pairs: named(pairs, MODULES.get), {"transformer.lora_alpha": 12}, 3),
     "rsLoRA": (named, {"lora_alpha": 12, "use_rslora": True}, 6),
     "a named adapter": (lambda pairs: named(pairs, str, ("lora_A.default", "lora_B.default")), None, 1),
+    "LyCORIS": (lambda pairs: named(pairs, lambda module: f"lycoris_{module.replace('.', '_')}"), None, 1),
+    "a trainer's entry": (lambda pairs: named(pairs, lambda module: f"state_dict.model.{module}"), None, 1),
+    "a pattern of alphas": (named, {"lora_alpha": 4, "alpha_pattern": {r"^blocks\.\d.*": 8, "head": 8}}, 2),
     "compiled": (lambda pairs: named(pairs, lambda module: f"base_model.model._orig_mod.{module}"), None, 1),
 }
 
@@ -146,9 +149,9 @@ def test_a_variant_and_a_record_follow_the_lora(case, base, style, tmp_path):
     assert not torch.equal(styled.latents, plain.latents)
     assert styled.record["weights"] != plain.record["weights"]
     recorded = json.loads(json.dumps(styled.record["config"]))
-    assert settings_like(recorded, []).loras == ((str(tmp_path / "style.safetensors"), 0.5),)
+    assert replay(recorded, [], [])[0].loras == ((str(tmp_path / "style.safetensors"), 0.5),)
     del recorded["lora"], recorded["lora_strength"]
-    assert settings_like(recorded, []).loras == ()
+    assert replay(recorded, [], [])[0].loras == ()
     assert pinned({"lora": ["hf://a/b/c.pt"]}, {"a/b": "123"}) == {"lora": ["hf://a/b@123/c.pt"]}
 
 

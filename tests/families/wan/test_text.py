@@ -6,6 +6,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -67,7 +68,7 @@ def wans_own(tensors, root, dtype=torch.float32):
 
 
 def test_an_embedding_that_is_not_tied_is_loaded(root, expected, monkeypatch):
-    monkeypatch.setattr(entries, "SLAB_VALUES", 200)
+    monkeypatch.setattr(entries, "SLAB_VALUES", 50)
     config = root / "text_encoder/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": False}))
     torch.testing.assert_close(rows(root), expected)
@@ -107,6 +108,36 @@ def test_a_repack_in_scaled_fp8(root, tensors, expected, relative_error):
         stored |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), name.replace("weight", "scale_weight"): scale}
     save_file(stored, root / "umt5_fp8.safetensors")
     assert 0 < relative_error(rows(root / "umt5_fp8.safetensors"), expected) < 0.1
+
+
+def test_a_gguf(root, tensors, expected):
+    names = {
+        "shared": "token_embd",
+        "encoder.final_layer_norm": "enc.output_norm",
+        "encoder.block.": "enc.blk.",
+        "layer.0.layer_norm": "attn_norm",
+        "layer.0.SelfAttention.relative_attention_bias": "attn_rel_b",
+        "layer.0.SelfAttention.": "attn_",
+        "layer.1.layer_norm": "ffn_norm",
+        "layer.1.DenseReluDense.wi_0": "ffn_gate",
+        "layer.1.DenseReluDense.wi_1": "ffn_up",
+        "layer.1.DenseReluDense.wo": "ffn_down",
+    }
+    writer, pattern = gguf.GGUFWriter(root / "umt5.gguf", "t5encoder"), "|".join(map(re.escape, names))
+    for name, tensor in tensors.items():
+        writer.add_tensor(re.sub(pattern, lambda found: names[found[0]], name), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    torch.testing.assert_close(rows(root / "umt5.gguf"), expected)
+
+
+@pytest.mark.parametrize("config", ['{"model_type": "t2v"}', "[]"])
+def test_a_folder_with_another_config_is_refused_by_plan_too(tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+    with pytest.raises(InputError, match=r"config\.json"):
+        UMT5Encoder.footprint(compose(["model=self_forcing", f"model.root={quoted(tmp_path)}"]))
 
 
 def test_a_file_without_a_tokenizer_takes_wans(tensors, tmp_path):
