@@ -4,6 +4,7 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -13,12 +14,13 @@ from inference.checkpoint.locate import is_remote
 from inference.core.components import CodecFootprint, VideoCodec, as_bytes
 from inference.core.cost import FP32
 from inference.core.dit import Runner, with_runner
+from inference.core.layout import TensorSource
 from inference.core.settings import DTYPES, Component, Settings
 from inference.errors import require, require_choice, require_whole
 from inference.families.magi.files import remote_vae, vae_folder
 from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, TIME_FACTOR
 from inference.families.magi.vae import VaeShape, ViTVAE
-from inference.families.magi.vae_files import load_vae, open_vae, vae_shape
+from inference.families.magi.vae_files import fill_vae, open_vae, vae_shape
 from inference.support.remote import Remote
 
 TILE_LATENTS = 32
@@ -73,8 +75,13 @@ class TiledVAE(VideoCodec):
     def remote_files(settings: Settings) -> list[Remote]:
         return remote_vae(settings.model.vae["path"])
 
+    @cached_property
+    def _opened(self) -> tuple[ViTVAE, TensorSource]:
+        return open_vae(vae_folder(self.path))
+
     def check_files(self) -> None:
-        open_vae(vae_folder(self.path))
+        """Refuse wrong or damaged files. Their headers are read only once."""
+        _ = self._opened
 
     @staticmethod
     def footprint(settings: Settings) -> CodecFootprint:
@@ -114,7 +121,7 @@ class TiledVAE(VideoCodec):
         with self._loading:
             if not self._loaded:
                 with torch.inference_mode(False):
-                    self._loaded.append(load_vae(vae_folder(self.path), self.dtype, "decoder"))
+                    self._loaded.append(fill_vae(*self._opened, self.dtype, "decoder"))
         return self._loaded[0]
 
     def compiled(self, runner: Runner) -> "TiledVAE":
@@ -155,7 +162,7 @@ class TiledVAE(VideoCodec):
         with self._encoding:
             if next(self.network.encoder.parameters()).is_meta:
                 with torch.inference_mode(False):
-                    self.network.encoder = load_vae(vae_folder(self.path), self.dtype, "encoder").encoder
+                    fill_vae(self.network, self._opened[1], self.dtype, "encoder")
             encoder = self.network.encoder.to(frames.device)
             latents = [self._tiled(encoder, piece / 127.5 - 1, encoding=True) for piece in pieces]
             encoder.cpu()  # it is needed once a video, so it leaves the GPU to the DiT

@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 
 from inference.checkpoint.check import check_tensors
-from inference.checkpoint.files import TensorFiles, read_json
-from inference.core.layout import TensorSpec
+from inference.checkpoint.containers import read_header
+from inference.checkpoint.entries import EntrySource
+from inference.checkpoint.files import read_config
+from inference.core.layout import TensorSource, TensorSpec
 from inference.errors import require
 from inference.families.magi.layout import describe
 from inference.families.magi.vae import VaeShape, ViTVAE
@@ -17,7 +19,7 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 def vae_shape(folder: Path) -> VaeShape:
     path = folder / "config.json"
-    config = read_json(path).get("ddconfig")
+    config = read_config(path).get("ddconfig")
     require(config, f"{path} has no ddconfig, so it is no MAGI-1 VAE. Correct model.vae.path.")
     for key, supported in (("use_rope", False), ("norm_code", False), ("conv_last_layer", True)):
         require(
@@ -28,19 +30,24 @@ def vae_shape(folder: Path) -> VaeShape:
     return VaeShape(**off | {field.name: config[field.name] for field in fields(VaeShape) if field.name in config})
 
 
-def open_vae(folder: Path) -> tuple[ViTVAE, TensorFiles]:
-    """An empty VAE, and its files with their headers checked."""
+def open_vae(folder: Path) -> tuple[ViTVAE, TensorSource]:
+    """Return an empty VAE and its checked tensors. Both can be kept, since they hold no file's memory."""
     with torch.device("meta"):
         vae = ViTVAE(vae_shape(folder))
-    files = TensorFiles(folder, WEIGHTS)
+    index = folder / f"{WEIGHTS}.index.json"
+    header = read_header(index if index.exists() else folder / WEIGHTS)
+    files = EntrySource(folder, header.paths, header.entries)
     expected = [TensorSpec(name, tuple(empty.shape), empty.dtype) for name, empty in vae.state_dict().items()]
     check_tensors(files, expected, describe, "Correct model.vae.path.")
     return vae, files
 
 
-def load_vae(folder: Path, dtype: torch.dtype, half: str = "") -> ViTVAE:
-    """Given "encoder" or "decoder", the other half stays empty."""
-    vae, files = open_vae(folder)
+def fill_vae(vae: ViTVAE, files: TensorSource, dtype: torch.dtype, half: str = "") -> ViTVAE:
+    """Load the weights into the VAE and return it. Given "encoder" or "decoder", the other half is left as it is."""
     state = {name: files.read(name, dtype) for name in files.stored if name.startswith(half)}
     vae.requires_grad_(False).load_state_dict(state, assign=True, strict=not half)
     return vae.eval()
+
+
+def load_vae(folder: Path, dtype: torch.dtype) -> ViTVAE:
+    return fill_vae(*open_vae(folder), dtype)
