@@ -2,6 +2,7 @@
 
 python -m scripts.benchmark_wan pass      a first block's pass at the real width, against diffusers' transformer
 python -m scripts.benchmark_wan memory    peak resident memory, against `plan`; it writes 7 GB in TMPDIR
+python -m scripts.benchmark_wan loras     the same for all 30 layers from safetensors, with two LoRAs; it writes 6 GB
 python -m scripts.benchmark_wan length    time and bytes for each block over 200 blocks of a small model
 """
 
@@ -24,9 +25,10 @@ from torch import Tensor
 
 import inference
 from inference.config.compose import compose, quoted
+from inference.core.layout import TensorSpec
 from inference.core.run import Caption, Positions, Route, Run
 from inference.engine.pipeline import Pipeline
-from inference.families.wan.files import DIFFUSERS_VAE
+from inference.families.wan.files import DIFFUSERS_WEIGHTS
 from inference.families.wan.layout import WanLayout
 from inference.families.wan.settings import WanSettings
 from inference.families.wan.shape import WanShape
@@ -48,6 +50,10 @@ MEMORY_CASES = {
     "30 layers in bf16, 64x64": ("model.layers=30 model.dtype=bfloat16 height=64 width=64 num_frames=21", 0, False),
 }
 """Each one's overrides, the latent frames that it continues, and whether it decodes."""
+REPACKS = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
+REPACK_CASE = "model=self_forcing model.layers=30 model.dtype=bfloat16 height=64 width=64 num_frames=21"
+ADDED_RANKS = (32, 128)
+VAE_WIDTH = 24
 SMALL = WanShape(dim=256, ffn_dim=1024, num_heads=2, text_dim=64, text_len=64)
 LORA_RANK, REPEATS, BLOCKS, BLOCKS_A_ROW = 256, 3, 200, 40
 
@@ -58,26 +64,50 @@ def _draw(name: str, shape: Sequence[int]) -> Tensor:
     return torch.empty(*shape).uniform_(-bound, bound).add_("norm" in name and name.endswith("weight"))
 
 
-def write_weights(overrides: Sequence[str], folder: Path, vae_width: int = 24) -> list[str]:
-    """A checkpoint and a LoRA as LongLive's release has them, and a VAE. Returns the overrides that use them."""
+def _draw_lora(specs: Sequence[TensorSpec], prefix: str, rank: int) -> dict[str, Tensor]:
+    """Return a LoRA for every linear in the layers."""
+    return {
+        f"{prefix}{spec.name.removesuffix('.weight')}.lora_{factor}.weight": _draw(factor, shape)
+        for spec in specs
+        if spec.name.startswith("blocks.") and len(spec.shape) == 2
+        for factor, shape in (("A", (rank, spec.shape[1])), ("B", (spec.shape[0], rank)))
+    }
+
+
+def _write_vae(folder: Path, width: int) -> str:
+    """Write a VAE, so that the released one is not downloaded. Return the override that uses it."""
     from diffusers import AutoencoderKLWan
 
+    vae: Any = AutoencoderKLWan(base_dim=width)
+    vae.save_config(folder)
+    save_file(vae.state_dict(), folder / DIFFUSERS_WEIGHTS)
+    return f"model.vae.path={quoted(folder)}"
+
+
+def write_repack(overrides: Sequence[str], folder: Path, dtype: torch.dtype) -> list[str]:
+    """Write one safetensors file under ComfyUI's names, two LoRAs and a VAE. Return the overrides that use them."""
+    torch.manual_seed(0)
+    layout = compose(overrides).family.layout
+    assert layout is not None
+    specs, file = layout.tensors(torch.float32), folder / "repack.safetensors"
+    save_file({f"model.diffusion_model.{s.name}": _draw(s.name, s.shape).to(dtype) for s in specs}, file)
+    added = [folder / f"rank{rank}.safetensors" for rank in ADDED_RANKS]
+    for lora, rank in zip(added, ADDED_RANKS, strict=True):
+        save_file(_draw_lora(specs, "diffusion_model.", rank), lora)
+    listed = ",".join(map(quoted, added))
+    written = [f"model.weights={quoted(file)}", f"lora=[{listed}]", _write_vae(folder, VAE_WIDTH)]
+    return [*overrides, *written, "lora_strength=[0.8,0.5]"]
+
+
+def write_weights(overrides: Sequence[str], folder: Path, vae_width: int = VAE_WIDTH) -> list[str]:
+    """A checkpoint and a LoRA as LongLive's release has them, and a VAE. Returns the overrides that use them."""
     torch.manual_seed(0)
     model = compose(overrides).model
     assert isinstance(model, WanSettings)
     specs = WanLayout(model.shape).tensors(torch.float32)
     torch.save({"generator": {f"model.{s.name}": _draw(s.name, s.shape) for s in specs}}, folder / "longlive_base.pt")
-    lora = {
-        f"base_model.model.{spec.name.removesuffix('.weight')}.lora_{factor}.weight": _draw(factor, shape)
-        for spec in specs
-        if spec.name.startswith("blocks.") and len(spec.shape) == 2
-        for factor, shape in (("A", (LORA_RANK, spec.shape[1])), ("B", (spec.shape[0], LORA_RANK)))
-    }
-    torch.save({"generator_lora": lora}, folder / "lora.pt")
-    vae: Any = AutoencoderKLWan(base_dim=vae_width)
-    vae.save_config(folder)
-    save_file(vae.state_dict(), folder / DIFFUSERS_VAE)
-    return [*overrides, f"model.weights={quoted(folder)}", f"model.vae.path={quoted(folder)}"]
+    torch.save({"generator_lora": _draw_lora(specs, "base_model.model.", LORA_RANK)}, folder / "lora.pt")
+    return [*overrides, f"model.weights={quoted(folder)}", _write_vae(folder, vae_width)]
 
 
 def diffusers_transformer(pipe: Pipeline, shape: WanShape) -> torch.nn.Module:
@@ -144,6 +174,14 @@ def memory(overrides: Sequence[str], folder: Path, timer: Timer) -> None:
             print_row([name, *pool.submit(_peak, written, prefix, decodes).result()])
 
 
+def loras(overrides: Sequence[str], folder: Path, timer: Timer) -> None:
+    print_table(["Stored as", "Peak, GB", "`plan`, GB", "FLOPs, planned / made"], [])
+    for name, dtype in REPACKS.items():
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+            written = pool.submit(write_repack, [*overrides, *REPACK_CASE.split()], folder, dtype).result()
+            print_row([name, *pool.submit(_peak, written, 0, False).result()])
+
+
 def length(overrides: Sequence[str], folder: Path, timer: Timer) -> None:
     """Decoded, and with a new prompt in the middle of each row."""
     config = folder / "small.json"
@@ -163,7 +201,7 @@ def length(overrides: Sequence[str], folder: Path, timer: Timer) -> None:
 
 
 def main() -> None:
-    tables = {"pass": first_pass, "memory": memory, "length": length}
+    tables = {"pass": first_pass, "memory": memory, "loras": loras, "length": length}
     parser = arguments(__doc__, list(tables))
     add_timer(parser)
     args = parser.parse_intermixed_args()
