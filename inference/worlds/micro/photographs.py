@@ -1,4 +1,4 @@
-"""The photographs that micro's camera pans over. scikit-image ships them; docs/micro.md credits them."""
+"""The photographs that micro's camera pans over. scikit-image ships them; docs/built-in-models.md credits them."""
 
 from dataclasses import dataclass
 from functools import cache
