@@ -44,6 +44,7 @@ def _examples(monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", METHODS, flags=re.S)), vars(module))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_examples")
 @pytest.mark.parametrize("family", ["magi", "wan"])
 def test_the_example_scorer_and_attention_run_on_both_families(family, case, wan_case):

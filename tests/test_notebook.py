@@ -6,6 +6,7 @@ nbclient = pytest.importorskip("nbclient", reason="needs the notebook extra")
 nbformat = pytest.importorskip("nbformat", reason="needs the notebook extra")
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(tmp_path):
     notebook = nbformat.read(Path(__file__).parents[1] / "docs/notebook.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()

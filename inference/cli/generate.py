@@ -39,6 +39,10 @@ def run(args: argparse.Namespace) -> None:
 
     prompt, overrides = args.prompt, args.overrides
     if prompt is not None and (args.prompts or args.batch or OVERRIDE.fullmatch(prompt)):
+        require(
+            "=" in prompt or prompt.startswith("~"),
+            f"The prompts come from the file, and {prompt[:60]!r} is no override. Leave it out, or put it in the file.",
+        )
         prompt, overrides = None, [prompt, *overrides]
     if args.batch is not None:
         from inference.cli.batch import run_batch

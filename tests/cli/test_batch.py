@@ -33,12 +33,14 @@ def failing(monkeypatch, error, prompt, seed):
     monkeypatch.setattr(Session, "decode", decode)
 
 
+@pytest.mark.slow
 def test_a_stopped_batch_loads_each_stage_once_does_only_what_is_missing_and_equals_single_runs(tmp_path, monkeypatch):
-    loads, build, encode = Counter(), stage_cache.instantiate, T5Encoder.encode
+    loads, build, load, encode = Counter(), stage_cache.instantiate, stage_cache.load_dit, T5Encoder.encode
     with monkeypatch.context() as patch:
         patch.setattr(
             stage_cache, "instantiate", lambda one, **extra: loads.update([one["_target_"]]) or build(one, **extra)
         )
+        patch.setattr(stage_cache, "load_dit", lambda *arguments: loads.update(["dit"]) or load(*arguments))
         patch.setattr(T5Encoder, "encode", lambda *arguments: loads.update(["encode"]) or encode(*arguments))
         failing(patch, KeyboardInterrupt, PROMPTS[1], 1)
         assert batch("seed=0,1", "save_every_seconds=0") == 130
@@ -54,6 +56,7 @@ def test_a_stopped_batch_loads_each_stage_once_does_only_what_is_missing_and_equ
         assert (tmp_path / "out.mp4").read_bytes() == file.with_suffix("").read_bytes()
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_a_failure_remakes_a_cut_video_and_keeps_other_settings_out(tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         failing(patch, RuntimeError("no memory"), PROMPTS[0], 0)
@@ -69,6 +72,7 @@ def test_it_goes_on_past_a_failure_remakes_a_cut_video_and_keeps_other_settings_
     assert cut.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_every_entry_is_checked_before_the_first_video(tmp_path, capsys):
     entries = [{"prompt": PROMPTS[0]}, {"prompt": PROMPTS[1], "image": "a.png"}]
     (tmp_path / "shots.jsonl").write_text("\n".join(map(json.dumps, entries)))
@@ -89,6 +93,7 @@ def test_a_vbench_list_gives_the_names_that_its_scorer_reads(tmp_path):
     assert sorted(file.name for file in tmp_path.glob("videos/*.mp4")) == [f"{PROMPTS[0]}-{n}.mp4" for n in (0, 1)]
 
 
+@pytest.mark.slow
 def test_timed_prompts_and_equal_turns_give_the_video_of_a_single_run(tmp_path):
     lines = [{"prompt": [[0, PROMPTS[0]], [0.5, PROMPTS[1]]]}, {"prompts": PROMPTS[:2]}]
     (tmp_path / "timed.jsonl").write_text("\n".join(map(json.dumps, lines)))
@@ -98,6 +103,7 @@ def test_timed_prompts_and_equal_turns_give_the_video_of_a_single_run(tmp_path):
     assert [file.read_bytes() for file in tmp_path.glob("videos/*.mp4")] == 2 * [(tmp_path / "out.mp4").read_bytes()]
 
 
+@pytest.mark.slow
 def test_each_seed_of_minus_one_is_a_video_of_its_own(tmp_path, capsys):
     (tmp_path / "prompts.txt").write_text(PROMPTS[0])
     assert batch("seed=-1,-1,3,3,-1", "num_frames=4") == 0
@@ -106,6 +112,7 @@ def test_each_seed_of_minus_one_is_a_video_of_its_own(tmp_path, capsys):
     assert "4 finished, 0 to make" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_video_that_may_be_from_another_run_is_neither_counted_nor_replaced(tmp_path, capsys):
     (tmp_path / "prompts.txt").write_text(PROMPTS[0])
     assert batch("num_frames=4") == 0
@@ -133,3 +140,8 @@ def test_a_saved_state_of_other_settings_is_refused_before_any_video(tmp_path, m
     assert batch("num_inference_steps=8") == 2
     assert "num_inference_steps was 4, not 8" in capsys.readouterr().err
     assert not list(tmp_path.glob("videos/*.json"))
+
+
+def test_a_prompt_beside_a_batch_is_named(capsys):
+    assert main(["generate", PROMPTS[0], "--batch", "prompts.txt", "-o", "videos"]) == 2
+    assert "The prompts come from the file" in capsys.readouterr().err

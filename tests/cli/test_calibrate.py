@@ -36,6 +36,7 @@ def test_more_runs_are_taken_where_they_pay_for_less_attention():
     assert cheapest_sparse((1, 2, 3, 3), 16, cost, lambda *_: False) == ((1, 2, 3, 3), 1)
 
 
+@pytest.mark.slow
 def test_budgets_by_layer_are_measured_and_written(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.txt").write_text(PROMPT)
@@ -50,6 +51,7 @@ def test_budgets_by_layer_are_measured_and_written(tmp_path, monkeypatch, capsys
     assert (pipe.kv.budget, pipe.kv.allocation) == (0.5, pytest.approx(to_others, abs=1e-3))
 
 
+@pytest.mark.slow
 def test_the_written_config_holds_the_psnr(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.txt").write_text(PROMPT)

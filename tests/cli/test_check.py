@@ -29,6 +29,7 @@ def results(*overrides):
     return {result.name: result for result in case_results(compose(["device=cpu", *overrides]), (None, None))}
 
 
+@pytest.mark.slow
 def test_it_names_the_machine_and_predicts_the_time(capsys):
     assert main(["check", "device=cpu"]) == 0
     text = capsys.readouterr().out
@@ -37,6 +38,7 @@ def test_it_names_the_machine_and_predicts_the_time(capsys):
     assert text.count(": right") == 5
 
 
+@pytest.mark.slow
 def test_a_wrong_attention_kernel_fails_it(capsys, monkeypatch):
     def loses_a_key(queries, blocks):
         return sdpa_attention(queries, [*blocks[:-1], KV(blocks[-1].keys[:, :-1], blocks[-1].values[:, :-1])])
@@ -56,6 +58,7 @@ def test_slight_faults_nans_and_crashes_are_all_wrong(monkeypatch, fault):
     assert not attention_result(settings, CPU).right
 
 
+@pytest.mark.slow
 def test_the_users_precision_is_what_runs_and_a_wrong_linear_fails(monkeypatch):
     found = results("model=magi_4.5b_distill", "quant=int8")
     assert all(result.right and result.error > 1e-4 for result in found.values())
@@ -72,6 +75,7 @@ def test_a_released_model_is_held_against_the_disk_and_the_memory(monkeypatch, t
     assert re.fullmatch(r"30\.\d GB of 30\.0 GB free in .*: NOT ENOUGH", rows["disk"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quant", ["none", "fp8", "int4"])
 def test_the_prediction_scales_one_layer_to_the_video(monkeypatch, quant):
     """On a clock that counts the FLOPs of the products that are run, it comes to the planned FLOPs."""

@@ -42,6 +42,7 @@ def test_half_an_emoji_or_a_stray_byte_is_one_line(prompt, capsys):
     assert "half an emoji or a byte that is not UTF-8" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_awkward_names_are_file_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     clip = MovingScene("red", "circle", "right", 14, 30).draw(20)

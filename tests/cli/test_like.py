@@ -1,3 +1,4 @@
+import itertools
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -34,15 +35,42 @@ def recorded(*overrides):
     return json.loads(json.dumps(asdict(compose(overrides))))
 
 
+def record_of(video):
+    return json.loads(Path(f"{video}.json").read_bytes())
+
+
 def settings_like(config, overrides):
     return replay(config, overrides, [])[0]
 
 
+@pytest.mark.slow
 def test_a_saved_call_and_a_command_both_replay_to_the_same_file(nano):
     nano.variant(*QUICK, "fps=30000/1001")([(0, PROMPT), (0.3, "a red circle moves up")], seed=-1).save("a.mp4")
     assert main(["generate", "--like", "a.mp4.json", "-o", "b.mp4"]) == 0
     assert main(["generate", "--like", "b.mp4", "-o", "c.mp4"]) == 0
     assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes() == Path("c.mp4").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_videos_preset_is_undone_and_what_was_typed_stays():
+    assert main(["generate", PROMPT, "-o", "a.mp4", "preset=flowcache", "kv=window", *QUICK]) == 0
+    assert record_of("a.mp4")["overrides"] == ["preset=flowcache", "kv=window", *QUICK]
+    assert main(["generate", "--like", "a.mp4", "-o", "b.mp4", "preset=none"]) == 0
+    assert record_of("b.mp4")["config"] == recorded("kv=window", *QUICK)
+    assert recorded(*record_of("b.mp4")["overrides"]) == record_of("b.mp4")["config"]
+
+
+@pytest.mark.slow
+def test_a_steered_session_without_an_end_replays_to_the_same_file(nano):
+    with nano.variant("num_inference_steps=4", "progress=false").session(PROMPT, seed=3) as live:
+        chunks = list(itertools.islice(live, 1))
+        live.set_prompt("a red circle moves up")
+        chunks += itertools.islice(live, 5)
+        live.save("a.mp4", chunks)
+    assert record_of("a.mp4")["endless"] is True
+    assert len(record_of("a.mp4")["prompts"]) == 2
+    assert main(["generate", "--like", "a.mp4", "-o", "b.mp4"]) == 0
+    assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
 
 
 def test_a_record_of_the_first_release_gives_its_frames(capsys):
@@ -72,6 +100,7 @@ def test_overrides_go_on_top_of_a_record_that_has_none(then, now, same_as):
     assert settings == compose(same_as.split()) == compose(overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*takes kv.cut")
 @pytest.mark.parametrize(
     ("then", "now", "same_as"),
@@ -98,6 +127,7 @@ def test_recorded_overrides_tell_what_was_typed_and_the_new_ones_give_the_new_se
     assert settings == compose(same_as.split()) == compose(overrides)
 
 
+@pytest.mark.slow
 def test_the_preset_of_a_record_without_overrides_can_still_be_undone_after_a_replay():
     settings, overrides = replay(recorded("preset=fast", "kv=window", "kv.budget=2"), ["seed=5"])
     assert overrides == ["model=nano", "preset=fast", "kv=window", "seed=5", "kv.budget=2"]
@@ -198,6 +228,7 @@ def test_the_user_can_vouch_for_a_target():
     assert settings_like(config, ["reuse=mine"]).reuse == {"_target_": "mine.Every", "stride": 2}
 
 
+@pytest.mark.slow
 def test_join_puts_the_continuation_right_after_the_clip_and_a_replay_notices_changes(nano, capsys):
     write_video("clip.mp4", MovingScene("red", "circle", "right", 14, 30).draw(11), 24)
     assert main(["generate", PROMPT, "--video", "clip.mp4", "--join", "-o", "joined", *QUICK, "seconds=0.5"]) == 0
@@ -234,6 +265,7 @@ def test_a_file_that_is_no_record_is_one_line(text, capsys):
     assert "is no record" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_causal_wan_joins_and_replays(small_wan, capsys):
     write_video("clip.mp4", MovingScene("red", "circle", "right", 14, 30).draw(11), 16)
     command = ["generate", PROMPT, "--video", "clip.mp4", "--join", *small_wan.overrides, "seconds=0.5"]

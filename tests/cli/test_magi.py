@@ -38,6 +38,7 @@ def record(folder):
     return json.loads((folder / "out.mp4.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "prefix"), [("t2v", 0), ("i2v", 1), ("v2v", 3)])
 def test_each_mode_makes_the_video_of_upstreams_noise(magi, case, tmp_path, mode, prefix):
     pixels = np.random.default_rng(0).integers(0, 256, (12, 48, 80, 3), np.uint8)

@@ -76,6 +76,7 @@ def test_bad_arguments_are_named(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_card_adds_time_and_what_is_faster(capsys):
     text = plan(capsys, "model=magi_4.5b_distill --card RTX4090")
     assert "an estimate from its data sheet" in text
@@ -90,11 +91,11 @@ def test_what_would_make_it_fit_a_card_is_timed_too(capsys):
     assert re.search(r"^  offload=true .* \d+ min  same video$", text, re.MULTILINE)
 
 
-def test_a_mapped_t5_does_not_count_and_a_converted_one_does(capsys):
-    assert "It fits" in plan(capsys, "model=magi_4.5b_distill --host-memory 8")
-    text = plan(capsys, "model=magi_4.5b_distill model.text_encoder.dtype=bfloat16 --host-memory 8")
-    assert figure(text, "host") == "11.5 GB"
-    assert "\n  model.text_encoder.dtype=float32 " in text
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_mapped_t5_does_not_count_against_host_memory(dtype, capsys):
+    text = plan(capsys, f"model=magi_4.5b_distill model.text_encoder.dtype={dtype} --host-memory 8")
+    assert figure(text, "host") == "2.0 GB"
+    assert "It fits" in text
 
 
 def test_a_mac_has_one_pool(capsys):

@@ -46,6 +46,7 @@ def written(tmp_path_factory):
     return write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides", ["quant=fp8", "quant=int8", "quant=int4", "quant=int4 quant.group_size=32 model=nano_base"]
 )

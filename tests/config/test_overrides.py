@@ -172,6 +172,7 @@ def test_built_in_choices_compose_afresh_after_an_edit_or_a_change_of_environmen
     assert compose(["kv=window"]).cache_dir == "elsewhere/magiflow"
 
 
+@pytest.mark.slow
 def test_threads_can_compose_at_once():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda seed: compose([f"seed={seed}"]).seed, range(8))) == list(range(8))
