@@ -79,12 +79,12 @@ def _write(path: Path, comments: Sequence[str], config: dict[str, Any], note: st
 def _search(args: argparse.Namespace, pipe: "Pipeline", prompts: Sequence[str], described: str) -> None:
     from inference.config.compose import compose, instantiate
     from inference.evaluation.plan_search import Trial, cheapest_plan, cheapest_sparse
-    from inference.job import Job
+    from inference.job import Job, job_for
     from inference.planning.work import count_work
 
     settings = pipe.settings
-    trial, stages = Trial(pipe, prompts, settings.seed), settings.geometry.chunks_in_flight
-    stage_steps = settings.num_inference_steps // stages
+    trial, clock = Trial(pipe, prompts, settings.seed), job_for(settings).schedule.clock
+    stages, stage_steps = clock.stages, clock.stage_steps
 
     def measure(plan: "Counts", keep: float = 1) -> tuple[float, float]:
         score = trial.score(pipe.variant(*_forecast(plan, keep)))
@@ -161,7 +161,7 @@ def run(args: argparse.Namespace) -> None:
         skips = pipe.reuse.skips_steps or pipe.reuse.skippable_layers(settings.geometry.layers)
         require(not skips, "calibrate chooses the reuse policy. Leave out reuse= and preset=.")
         require(pipe.check(prompts[0]).attention.pairs is None, "calibrate chooses attention.keep. Leave it out.")
-        pipe.variant(*_forecast([1] * settings.geometry.chunks_in_flight)).check(prompts[0])
+        pipe.variant(*_forecast([1] * pipe.check(prompts[0]).schedule.clock.stages)).check(prompts[0])
     for prompt in prompts:
         pipe.check(prompt)
     size = f"{settings.width}x{settings.height}, {settings.num_frames} frames, {settings.num_inference_steps} steps"

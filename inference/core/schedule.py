@@ -161,7 +161,7 @@ class Schedule:
         return [self.stand_in(chunk)]
 
     def restarts(self, step: int) -> bool:
-        """Return whether the history is dropped before this step, which then makes the runs that start a new one."""
+        """Return whether all K/V are dropped before this step, whose runs then start a new history."""
         return False
 
     def last_switch(self, chunk: int) -> int | None:

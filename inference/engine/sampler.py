@@ -136,10 +136,10 @@ class Sampler:
             self._store_prefix()
         flying, finished = schedule.in_flight(step), schedule.just_finished(step)
         self.store.begin_step(step, schedule.retained(step), entering=flying[-1] not in self.flights)
-        if finished is not None:
-            self.store.release(schedule.stand_ins(finished))
         if schedule.restarts(step):
             self.store.restart()
+        elif finished is not None:
+            self.store.release(schedule.stand_ins(finished))
         for chunk in flying:
             if chunk not in self.flights:
                 self.flights[chunk] = Flight(chunk, self.inputs.noise.for_chunk(chunk))

@@ -44,8 +44,8 @@ class KVStore:
         return [method.history(layer, self._settings) for _ in range(self.lanes) for layer, method in layers]
 
     def restart(self) -> None:
-        """Drop the history, and all that a method remembers of it. The chunks that follow start a new one."""
-        self.history = self._empty_history()
+        """Drop all K/V, and all that a method remembers of them. The chunks that follow start a new history."""
+        self.history, self.held = self._empty_history(), [{} for _ in self.held]
 
     def index(self, layer: int, lane: int) -> int:
         """Return the place in `history` of a layer's history in a lane."""

@@ -101,7 +101,7 @@ class _Walk:
             self._count([Planned(route, 0.0)])
             work.history_chunks = max(work.history_chunks, retained.count(route.chunk + 1))
         for steps, repeats in schedule.stretches():
-            flying = None
+            flying = range(0)
             for step in steps:
                 if schedule.in_flight(step) != flying:
                     flying = schedule.in_flight(step)

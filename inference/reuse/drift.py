@@ -21,7 +21,10 @@ def drift(change: float, size: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class DriftPolicy(ReusePolicy):
-    """A skipped chunk repeats its last increment, not rescaled to the current step's size."""
+    """A skipped chunk repeats its last increment, not rescaled to the current step's size.
+
+    A multistep solver needs a velocity, so under one the chunk repeats its last velocity.
+    """
 
     threshold: float = 0.015
     warmup_steps: int = 5
@@ -51,6 +54,9 @@ class DriftPolicy(ReusePolicy):
         if velocity is not None:
             notes["size"] = clock.size(flight.step)
             notes["increment"] = notes["size"] * velocity
+        elif clock.multistep:
+            notes["increment"] = notes["increment"] * (clock.size(flight.step) / notes["size"])
+            notes["size"] = clock.size(flight.step)
         notes["previous"] = flight.latent
         notes["travelled"] = notes.get("travelled", 0.0) + notes["size"]
         return flight.latent + notes["increment"]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from inference.core.settings import MAX_STEPS
 from inference.errors import require, require_whole
-from inference.reuse.plans import SIXTEENTHS, Offsets, Plan, is_nested, resolve
+from inference.reuse.plans import SIXTEENTHS, Offsets, Plan, by_travel, is_nested, resolve
 from inference.reuse.policy import Choice, Clock, Flight, ReusePolicy, Window
 
 
@@ -28,7 +28,10 @@ class Forecast(ReusePolicy):
         require_whole("reuse.guidance_every", self.guidance_every, 1, MAX_STEPS)
 
     def offsets(self, clock: Clock) -> Offsets:
-        return resolve(self.plan, clock.steps // clock.stage_steps, clock.stage_steps, clock.guided)
+        plan = self.plan
+        if isinstance(plan, str) and clock.multistep:
+            plan = by_travel(plan, clock)
+        return resolve(plan, clock.stages, clock.stage_steps, clock.guided)
 
     def check(self, clock: Clock) -> None:
         self.offsets(clock)

@@ -1,9 +1,11 @@
 """Forecast plans: the steps of each stage at which a chunk is run."""
 
+import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from types import MappingProxyType
 
+from inference.core.schedule import Clock
 from inference.errors import require
 
 Plan = Sequence[int | Sequence[int]]
@@ -34,6 +36,18 @@ SIXTEENTHS = MappingProxyType(
 
 Tuned on micro and nano_base. Records and resume states hold only a plan's name, so a released plan never changes.
 """
+
+RUNS_BY_TRAVEL = MappingProxyType({"balanced2": 6, "balanced": 6, "fast2": 4, "fast": 4, "turbo": 2})
+"""The named plans under a multistep solver: the runs for a stage that goes all the way from noise to video."""
+
+
+def by_travel(name: str, clock: Clock) -> Plan:
+    """Return a nested plan that gives each stage runs in proportion to how far its time moves, and at least one."""
+    names = ", ".join(RUNS_BY_TRAVEL)
+    require(name in RUNS_BY_TRAVEL, f"reuse.plan={name} is not known. Use {names}, or a list such as [1,2,2,3].")
+    edges = [*clock.times[: -1 : clock.stage_steps], clock.times[-1]]
+    wanted = (math.ceil(RUNS_BY_TRAVEL[name] * (end - start)) for start, end in pairwise(edges))
+    return [min(count, clock.stage_steps) for count in accumulate(wanted, max)]
 
 
 def _spread(count: int, steps: int, among: Sequence[int]) -> tuple[int, ...]:
