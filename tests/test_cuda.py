@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+import inference
+from inference.config.compose import compose
 from inference.engine.compiling import Fusion
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:FlowCache starved")]
@@ -44,6 +46,14 @@ def test_wan(wan_case, relative_error, name, override):
     case = wan_case(name)
     latents = case.run(case.pipeline(DEVICE, override)).latents
     assert relative_error(latents, case.tensors["latents"]) < case.info["tolerance"]
+
+
+@pytest.mark.parametrize("override", ["compile=false", "compile=true", "offload=true"])
+def test_skyreels(relative_error, override):
+    torch.compiler.reset()
+    (case,) = compose(["model=skyreels_1.3b"]).family.check_cases()
+    pipe = inference.load(*case.overrides, "model.dtype=float32", "progress=false", DEVICE, override)
+    assert relative_error(pipe(**case.arguments, output_type="latent").latents, case.latents) < 1e-3
 
 
 def test_wan_makes_the_cpus_frames(small_wan):

@@ -8,6 +8,13 @@ collect_ignore_glob = [] if torch.version.cuda and not torch.cuda.is_available()
 MODELS = {
     "magi": ("model=magi_4.5b_distill", "model.flags=[]", "model.shape.num_layers=3", "num_inference_steps=4"),
     "wan": ("model=longlive", "model.layers=3", "num_inference_steps=2"),
+    "skyreels": (
+        "model=skyreels_1.3b",
+        "model.layers=3",
+        "num_inference_steps=3",
+        "model.sampler.ar_step=2",
+        "model.sampler.addnoise_condition=20",
+    ),
 }
 """A model of each family at its real width and frame size. FP8 needs a layer between the first and the last."""
 

@@ -6,6 +6,9 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+import inference
+from inference.config.compose import compose
+
 DATA = Path(__file__).parents[1] / "data"
 CASES = [(family, path.name) for family in ("parity", "wan") for path in sorted((DATA / family / "cases").iterdir())]
 
@@ -20,3 +23,13 @@ def test_case(case, wan_case, relative_error, family, name):
     assert counters["stats"]["unique_graphs"] >= 2
     assert not counters["graph_break"]
     assert relative_error(latents, chosen.tensors["latents"]) <= chosen.info["tolerance"]
+
+
+def test_skyreels(relative_error):
+    (case,) = compose(["model=skyreels_1.3b"]).family.check_cases()
+    pipe = inference.load(*case.overrides, "model.dtype=float32", "progress=false", "device=cpu", "compile=true")
+    torch.compiler.reset()
+    counters.clear()
+    assert relative_error(pipe(**case.arguments, output_type="latent").latents, case.latents) < 1e-4
+    assert counters["stats"]["unique_graphs"] >= 2
+    assert not counters["graph_break"]

@@ -18,6 +18,8 @@ def sample(pipe, chunks=2, **arguments):
     geometry = pipe.settings.geometry
     prompt, frames = torch.empty(1, 8, geometry.text_channels), geometry.pixel_frames(chunks * geometry.chunk_frames)
     arguments = {"prompt_embeds": prompt, "num_frames": frames} | arguments
+    if pipe.settings.family.default_negative is not None:
+        arguments["negative_prompt_embeds"] = prompt
     sampler, finished = pipe.stream(**arguments).sampler, []
     with Watch() as watch:
         while not sampler.done:

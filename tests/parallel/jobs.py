@@ -9,11 +9,12 @@ import torch
 
 import inference
 from inference.cli.main import main
+from inference.config.compose import compose
 from inference.errors import InputError
 from inference.kv.compressor import KVCompressor
 from inference.kv.history import History
 from inference.reuse.policy import NoReuse, ReusePolicy
-from tests.conftest import Case
+from tests.conftest import Case, WanCase
 
 SMALL = ("num_inference_steps=8", "num_frames=24", "progress=false", "device=cpu")
 PROMPT = "a red circle moves right"
@@ -84,6 +85,19 @@ def _short(*overrides, **objects):
     return job
 
 
+def wan(*parallel):
+    """Causal Wan with sinks, and with a change of prompt that runs several blocks as one."""
+    case = WanCase("longlive_switch")
+    return _summary(case.run(case.pipeline(*parallel)))
+
+
+def skyreels(*parallel):
+    """Two guided segments, the second with a noised overlap. Four ranks outnumber the two heads."""
+    (case,) = compose(["model=skyreels_1.3b"]).family.check_cases()
+    own = ("model.dtype=float32", "model.sampler.addnoise_condition=20", "progress=false", "device=cpu")
+    return _summary(inference.load(*case.overrides, *own, *parallel)(**case.arguments, output_type="latent"))
+
+
 def tiles(*parallel):
     """Four tiles of four shapes to decode, and then fewer tiles than ranks to encode."""
     pipe = Case("distill_t2v").pipeline(*parallel)
@@ -143,7 +157,7 @@ JOBS = {
     "hidden_object": _short(kv=ReadsHidden()),
     "other_decisions": _short(reuse=SkipsOnRankOne()),
     "death": _short(reuse=DiesOnRankOne()),
-    **{job.__name__: job for job in (tiles, text, command, resumed, other_seed)},
+    **{job.__name__: job for job in (wan, skyreels, tiles, text, command, resumed, other_seed)},
 }
 
 if __name__ == "__main__":

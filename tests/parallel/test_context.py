@@ -15,7 +15,7 @@ from inference.errors import InputError
 from tests.parallel.jobs import JOBS, PROMPT, SMALL
 
 ROOT = Path(__file__).parents[2]
-BOTH = ["motioncache", "few_tokens", "sparse", "importance", "tiles"]
+BOTH = ["motioncache", "few_tokens", "sparse", "importance", "wan", "skyreels", "tiles"]
 REFUSED = ["other_seed", "other_decisions", "hidden_object"]
 TWO = [*BOTH, "flowcache_compress", "base_v2v", "distill_t2v_bf16", "text", *REFUSED, "command", "resumed"]
 FOUR = [*BOTH, "distill_one_chunk", "death"]
@@ -96,8 +96,8 @@ def test_ranks_pass_the_parity_cases(request, ranks, name, case, relative_error)
         assert {str(chunk): made for chunk, made in first["stats"]["computed_steps"].items()} == steps
 
 
-@pytest.mark.parametrize("job", ["motioncache", "few_tokens", "sparse", "importance"])
-def test_ranks_match_one_rank_with_reuse_and_compression(launch, job, relative_error):
+@pytest.mark.parametrize("job", ["motioncache", "few_tokens", "sparse", "importance", "wan", "skyreels"])
+def test_ranks_match_one_rank_for_each_method_and_family(launch, job, relative_error):
     expected = alone(job)
     for result in launch.results(job):
         assert relative_error(result["latents"], expected["latents"]) < 5e-5

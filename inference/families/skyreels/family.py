@@ -1,0 +1,119 @@
+"""SkyReels-V2 as the engine sees it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from inference.core.case import CheckCase
+from inference.core.components import Denoiser
+from inference.core.family import Inputs
+from inference.core.schedule import Schedule, Timeline
+from inference.core.settings import Settings
+from inference.errors import require, warn_if
+from inference.families.skyreels.diffusion import SkyReelsDiffusion
+from inference.families.skyreels.schedule import SkyReelsSchedule
+from inference.families.skyreels.settings import SkyReelsSettings
+from inference.families.wan.cases import FOLDER, TOLERANCES
+from inference.families.wan.family import WanBased, WanCost
+from inference.support.remote import HubFiles
+from inference.support.resources import bundled
+
+CHECK_OVERRIDES = (
+    "model=skyreels_1.3b",
+    f"model.config=builtin://{FOLDER}",
+    f"model.weights=builtin://{FOLDER}/longlive_base.pt",
+    "model.sampler.block_frames=2",
+    "model.sampler.base_num_frames=21",
+    "model.sampler.overlap_history=5",
+    "model.sampler.ar_step=2",
+    "guidance_scale=2",
+    "height=32",
+    "width=48",
+    "num_frames=37",
+    "num_inference_steps=5",
+)
+"""The stored case has two segments. It borrows the small random weights of causal Wan's case."""
+
+
+@dataclass(frozen=True)
+class SkyReelsCost(WanCost):
+    def captions_held(self, chunks: int, prompt_rows: int) -> int:
+        """Return the rows of the prompt and of the negative prompt."""
+        return 2 * self.geometry.text_rows
+
+
+class SkyReels(WanBased):
+    """The diffusion-forcing models of SkyReels-V2 (arXiv 2504.13074), with the sampler that diffusers gives them."""
+
+    steerable = True
+    model: SkyReelsSettings
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        assert isinstance(settings.model, SkyReelsSettings)
+        self.model, self.sampler = settings.model, settings.model.sampler
+        self.guided = self.sampler.text_scale > 1
+
+    def schedule(self, timeline: Timeline) -> SkyReelsSchedule:
+        name, block, given = self.model.name, self.sampler.block_frames, timeline.prefix_frames
+        overlap = self.sampler.overlap_blocks * block
+        require(given != 1, f"{name} cannot start from an image. Give a clip, or use model=causal_forcing_framewise.")
+        require(
+            given == 0 or (given % block == 0 and given >= overlap),
+            f"prefix_latents has {given} frames. {name} continues whole blocks that cover its overlap: "
+            f"give a multiple of {block}, and at least {overlap}.",
+        )
+        return SkyReelsSchedule(
+            sampler=self.sampler,
+            steps=self.settings.num_inference_steps,
+            chunks=timeline.chunks,
+            prefix_chunks=given // block,
+            window=self.sampler.segment_blocks,
+            switches=timeline.switches,
+            lanes=2 if self.guided else 1,
+        )
+
+    def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> SkyReelsDiffusion:
+        assert isinstance(schedule, SkyReelsSchedule)
+        if self.guided and inputs.negative is None:  # calibration for `quant=` encodes no negative prompt
+            inputs = replace(inputs, negative=denoiser.null_caption())
+        return SkyReelsDiffusion(schedule, inputs, self.model.shape.text_len, self.settings.fps)
+
+    @property
+    def cost(self) -> SkyReelsCost:
+        return SkyReelsCost(self.settings.geometry)
+
+    @property
+    def default_negative(self) -> str | None:
+        return "" if self.guided else None
+
+    def usable_prefix(self, frames: int) -> int:
+        overlap = self.sampler.overlap_history
+        require(
+            frames >= overlap,
+            f"{self.model.name} continues a clip's last {overlap} frames at {self.settings.fps:g} fps, and has "
+            f"{frames}. Give a longer clip, with prefix_frames={overlap} or more.",
+        )
+        return overlap
+
+    def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
+        is_ignored = bool(self.settings.negative_prompt) and not self.guided
+        warn_if(is_ignored, "negative_prompt has no effect without guidance. Raise guidance_scale above 1.")
+        if renoise is not None:
+            require(self.sampler.addnoise_condition, "renoise needs model.sampler.addnoise_condition. Leave it out.")
+            overlap = self.settings.geometry.latent_shape(self.sampler.overlap_blocks * self.sampler.block_frames)
+            wanted = [self.schedule(timeline).total_steps, 1, *overlap]
+            require(list(renoise.shape) == wanted, f"renoise is {list(renoise.shape)}. For this call give {wanted}.")
+
+    def remote_weights(self) -> list[HubFiles]:
+        """Return Wan's list, with the size that this model's transformer has in fp32."""
+        size = sum(spec.nbytes for spec in self.layout.tensors(torch.float32))
+        remote = super().remote_weights()
+        return [replace(files, size=size) if files.key == "model.weights" else files for files in remote]
+
+    def check_cases(self) -> list[CheckCase]:
+        stored = load_file(bundled("assets") / "check" / "skyreels.safetensors")
+        arguments = {name: stored[name] for name in ("prompt_embeds", "negative_prompt_embeds", "latents")}
+        return [CheckCase("small SkyReels, two segments", CHECK_OVERRIDES, arguments, stored["result"], TOLERANCES)]

@@ -1,0 +1,110 @@
+"""SkyReels-V2's `model` keys and their checks. Importing this does not load torch."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from inference.checkpoint.locate import is_remote
+from inference.core.geometry import Geometry
+from inference.core.settings import MAX_STEPS, Settings
+from inference.errors import require, require_whole
+from inference.families.wan.files import config_beside, config_file
+from inference.families.wan.settings import NOISIEST, WanBasedSettings
+from inference.families.wan.shape import WanShape, read_shape
+
+TIME_FACTOR = 4
+LONGEST_SEGMENT = 4093
+"""So many frames fill the 1,024 positions that diffusers' model has."""
+NOT_CAUSAL = "is diffusers' synchronous mode, in which no block finishes before another, so nothing can be cached"
+
+
+@dataclass
+class SkyReelsSampler:
+    """The `model.sampler` keys. docs/skyreels.md describes each."""
+
+    block_frames: int
+    shift: float
+    ar_step: int
+    base_num_frames: int
+    overlap_history: int
+    addnoise_condition: float
+    text_scale: float
+    """The strength of guidance, which `guidance_scale` sets. At 1 there is no negative pass."""
+
+    def _blocks_in(self, frames: int) -> int:
+        """Return the number of whole blocks in so many pixel frames at the start of a segment."""
+        return (frames + TIME_FACTOR - 1) // (TIME_FACTOR * self.block_frames)
+
+    @property
+    def segment_blocks(self) -> int:
+        return self._blocks_in(self.base_num_frames)
+
+    @property
+    def overlap_blocks(self) -> int:
+        return self._blocks_in(self.overlap_history)
+
+    def _require_whole_blocks(self, key: str, frames: int) -> None:
+        require_whole(f"model.sampler.{key}", frames, 1, LONGEST_SEGMENT)
+        block = TIME_FACTOR * self.block_frames
+        lower = max(1, self._blocks_in(frames)) * block - (TIME_FACTOR - 1)
+        require(
+            frames == lower,
+            f"model.sampler.{key}={frames} is not whole blocks of {self.block_frames} latent frames. "
+            f"Use {lower} or {lower + block}.",
+        )
+
+    def check(self) -> None:
+        require(self.block_frames != 1, f"model.sampler.block_frames=1 {NOT_CAUSAL}. Use 5.")
+        require(self.ar_step != 0, f"model.sampler.ar_step=0 {NOT_CAUSAL}. Use 5.")
+        require_whole("model.sampler.block_frames", self.block_frames, 2, 500)
+        require_whole("model.sampler.ar_step", self.ar_step, 1, MAX_STEPS)
+        self._require_whole_blocks("base_num_frames", self.base_num_frames)
+        self._require_whole_blocks("overlap_history", self.overlap_history)
+        require(
+            self.overlap_history < self.base_num_frames,
+            f"model.sampler.overlap_history={self.overlap_history} leaves no new frames in a segment of "
+            f"{self.base_num_frames}. Lower it, or raise model.sampler.base_num_frames.",
+        )
+        require(0.01 <= self.shift <= 100, f"model.sampler.shift={self.shift} must be from 0.01 to 100, such as 8.")
+        require(
+            0 <= self.addnoise_condition < NOISIEST,
+            f"model.sampler.addnoise_condition={self.addnoise_condition} must be from 0 to 999, such as 20.",
+        )
+        require(1 <= self.text_scale < math.inf, f"model.sampler.text_scale={self.text_scale} must be 1 or more.")
+
+
+@dataclass(kw_only=True)
+class SkyReelsSettings(WanBasedSettings):
+    """A diffusion-forcing model of SkyReels-V2, in the layout of its Diffusers repository."""
+
+    implementation = "inference.families.skyreels.family.SkyReels"
+
+    sampler: SkyReelsSampler
+    released_config: str
+    """The release's sizes. They let `plan` work before anything has been downloaded."""
+
+    @property
+    def block_frames(self) -> int:
+        return self.sampler.block_frames
+
+    @cached_property
+    def shape(self) -> WanShape:
+        """The sizes in `config`. Without one they are those of a local copy's own config, or else the release's."""
+        local = [place for place in (self.weights, self.root) if self.config is None and not is_remote(place)]
+        beside = next(filter(None, (config_beside(place, self.weights_file) for place in local)), None)
+        shape = read_shape(beside or config_file(self.config or self.released_config))
+        return replace(shape, num_layers=self.layers or shape.num_layers)
+
+    def geometry(self, height: int, width: int) -> Geometry:
+        return replace(super().geometry(height, width), chunks_in_flight=self.sampler.segment_blocks)
+
+    def guided(self, scale: float | None, negative: bool) -> Self:
+        """Return these settings under `guidance_scale`. As in diffusers, a scale of 1 or less turns guidance off."""
+        if scale is None:
+            return self
+        return replace(self, sampler=replace(self.sampler, text_scale=max(float(scale), 1.0)))
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        self.sampler.check()
