@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -14,6 +15,8 @@ from inference.evaluation.named import NAMES, WITHOUT_REFERENCE, load_named
 
 if TYPE_CHECKING:
     import numpy as np
+
+    from inference.evaluation.meter import Meter
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,22 +45,26 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         named = {name: own for name, (own, *_) in scores.items()}
         named |= {f"reference_{name}": other[0] for name, (_, *other) in scores.items() if other}
-        print(json.dumps({"frames": len(errors), "psnr": psnr, "ssim": ssim, "psnr_by_chunk": by_chunk} | named))
+        known = {name: value if math.isfinite(value) else None for name, value in named.items()}  # JSON has no NaN
+        print(json.dumps({"frames": len(errors), "psnr": psnr, "ssim": ssim, "psnr_by_chunk": by_chunk} | known))
         return
     print(f"frames         {len(errors)}")
     print(f"PSNR           {psnr:.2f} dB{'' if any(errors) else ' (identical)'}")
     print(f"SSIM           {ssim:.4f}")
     print(f"PSNR by chunk  {' '.join(f'{value:.2f}' for value in by_chunk)}")
     for name, (own, *other) in scores.items():
-        print(f"{name:<15}{own:.4g}" + "".join(f" (the reference: {value:.4g})" for value in other))
+        print(f"{name:<14} {own:.4g}" + "".join(f" (the reference: {value:.4g})" for value in other))
 
 
-def _scores(name: str, metric: Callable[..., float], video: Path, reference: Path) -> list[float]:
-    """One score of the pair, or one of each video."""
+def _scores(name: str, new_meter: Callable[[], "Meter"], video: Path, reference: Path) -> list[float]:
+    """Return one score of the pair, or one of each video if the metric needs no reference."""
+    from inference.evaluation.meter import measure
     from inference.media.video import iter_video
 
     with closing(iter_video(video)) as own, closing(iter_video(reference)) as other:
-        return [metric(own), metric(other)] if name in WITHOUT_REFERENCE else [metric(own, other)]
+        if name in WITHOUT_REFERENCE:
+            return [measure(new_meter(), own), measure(new_meter(), other)]
+        return [measure(new_meter(), own, other)]
 
 
 def _frame_pairs(first: Path, second: Path) -> Iterator[tuple["np.ndarray", "np.ndarray"]]:

@@ -20,16 +20,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "overrides",
         nargs="*",
         metavar="OVERRIDE",
-        help="such as reuse=flowcache,forecast seed=0,1,2 hydra/launcher=joblib reference=kv=full",
+        help="such as reuse=flowcache,forecast seed=0,1,2 hydra/launcher=joblib reference=none",
     )
     cases = parser.add_mutually_exclusive_group(required=True)
     cases.add_argument(
         "--prompts",
         type=Path,
         metavar="FILE",
-        help="one prompt a line; or .jsonl, with images or clips; or VBench's .json",
+        help="one prompt a line; or .jsonl, with images, clips or timed prompts; or VBench's .json",
     )
-    cases.add_argument("--recall", type=int, metavar="N", help="in place of prompts, N recall clips, on nano or micro")
+    cases.add_argument(
+        "--recall", type=int, metavar="N", help="in place of prompts, N recall clips, on a built-in model"
+    )
     parser.add_argument("-o", "--output", type=Path, default=Path("runs/sweep"), help="a folder; default: runs/sweep")
     parser.add_argument(
         "--metric",
@@ -51,15 +53,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _case(shot: Shot) -> "Case":
     from inference.sweep.setting import Case
 
+    case = Case(shot.prompt, 0, changes=shot.changes, turns=shot.turns)
     if (path := shot.image or shot.video) is None:
-        return Case(shot.prompt, 0)
+        return case
     try:
         with path.open("rb") as file:
             content = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     image, video = (str(path), None) if shot.image else (None, str(path))
-    return Case(shot.prompt, 0, image=image, video=video, content=content)
+    return replace(case, image=image, video=video, content=content)
 
 
 def _arguments_and_cases(args: argparse.Namespace) -> tuple["Arguments", list["Case"]]:
@@ -90,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
 
     arguments, cases = _arguments_and_cases(args)
     folder, metrics = Folder(args.output.absolute()), tuple(dict.fromkeys(args.metric))
-    sweep = Sweep(folder, arguments, cases, metrics, not args.no_baselines, args.objective or ["psnr"])
+    sweep = Sweep(folder, arguments, cases, metrics, not args.no_baselines, args.objective or ())
     try:
         sweep.run()
     finally:  # after an interruption too

@@ -1,8 +1,8 @@
 """Metrics that run a pretrained network. They run on the CPU, so that they take none of a GPU's memory."""
 
-import statistics
+import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from inference.errors import InputError
-from inference.evaluation.metrics import frame_pairs
+from inference.evaluation.meter import Meter, measure
 
 DINO = "facebook/dinov2-small"
 DINO_SIDE, DINO_CROP = 256, 224
@@ -42,13 +42,28 @@ class Lpips:
             raise InputError(f"LPIPS cannot download AlexNet: {error}. Run it once with a network.") from error
 
     @torch.no_grad()
+    def _distance(self, frame: np.ndarray, reference: np.ndarray) -> float:
+        if min(frame.shape[:2]) < LPIPS_SMALLEST_SIDE:
+            raise InputError(f"The frames are too small. LPIPS needs {LPIPS_SMALLEST_SIDE} pixels a side.")
+        return float(self.network(_batch(frame) / 127.5 - 1, _batch(reference) / 127.5 - 1))
+
+    def meter(self) -> Meter:
+        return _DistanceMeter(self._distance)
+
     def __call__(self, frames: Iterable[np.ndarray], reference: Iterable[np.ndarray]) -> float:
-        distances = []
-        for pair in frame_pairs(frames, reference):
-            if min(pair[0].shape[:2]) < LPIPS_SMALLEST_SIDE:
-                raise InputError(f"The frames are too small. LPIPS needs {LPIPS_SMALLEST_SIDE} pixels a side.")
-            distances.append(float(self.network(*(_batch(frame) / 127.5 - 1 for frame in pair))))
-        return statistics.fmean(distances)
+        return measure(self.meter(), frames, reference)
+
+
+class _DistanceMeter(Meter):
+    def __init__(self, distance: Callable[[np.ndarray, np.ndarray], float]) -> None:
+        self._distance = distance
+        self._values: list[float] = []
+
+    def add(self, frame: np.ndarray, reference: np.ndarray) -> None:
+        self._values.append(self._distance(frame, reference))
+
+    def finish(self) -> list[float]:
+        return self._values
 
 
 class Drift:
@@ -75,18 +90,34 @@ class Drift:
         square = picture[top : top + DINO_CROP, left : left + DINO_CROP]
         return self.network(_batch((square / 255 - IMAGENET_MEAN) / IMAGENET_STD)).pooler_output
 
+    def meter(self) -> Meter:
+        return _DriftMeter(self._feature)
+
     def __call__(self, frames: Iterable[np.ndarray]) -> float:
-        features = [self._feature(frame) for frame in _sampled(frames)]
-        if len(features) < 2:
+        return measure(self.meter(), frames)
+
+
+class _DriftMeter(Meter):
+    """Gives a value to every eighth frame after the first, and to the last."""
+
+    def __init__(self, feature: Callable[[np.ndarray], Tensor]) -> None:
+        self._feature = feature
+        self._values: list[float] = []
+
+    def _drift(self, frame: np.ndarray) -> float:
+        return max(0.0, 1 - float(torch.cosine_similarity(self._feature(frame), self._first)))
+
+    def add(self, frame: np.ndarray, reference: np.ndarray) -> None:
+        index = len(self._values)
+        if index == 0:
+            self._first = self._feature(frame)
+        is_sampled = index > 0 and index % DRIFT_STRIDE == 0
+        self._values.append(self._drift(frame) if is_sampled else math.nan)
+        self._last = frame
+
+    def finish(self) -> list[float]:
+        if len(self._values) < 2:
             raise InputError("Drift needs two frames. Give a longer clip.")
-        return float((1 - torch.cosine_similarity(torch.cat(features[1:]), features[0])).clamp(min=0).mean())
-
-
-def _sampled(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    skipped = None
-    for index, frame in enumerate(frames):
-        skipped = frame if index % DRIFT_STRIDE else None
-        if skipped is None:
-            yield frame
-    if skipped is not None:
-        yield skipped
+        if math.isnan(self._values[-1]):
+            self._values[-1] = self._drift(self._last)
+        return self._values

@@ -1,31 +1,48 @@
 """How much a clip moves. Beside a measure of steadiness, it keeps a frozen video from winning."""
 
-import itertools
-import statistics
+import math
 from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image
 
 from inference.errors import InputError
+from inference.evaluation.meter import Meter, measure
 
 FLOW_SIDE = 128
 """Larger frames are shrunk to this shorter side, which bounds the time."""
 
 
 def motion(frames: Iterable[np.ndarray]) -> float:
-    """The mean length of the optical flow between neighbouring frames, in pixels a frame at the clip's own size.
+    """Return the mean length of the optical flow between neighbouring frames, in pixels a frame at the clip's own size.
 
     The flow is scikit-image's iterative Lucas-Kanade, on luma. Where there is no texture it finds none.
     """
-    from skimage.registration import optical_flow_ilk
+    return measure(MotionMeter(), frames)
 
-    speeds = []
-    for (before, scale), (after, _) in itertools.pairwise(map(_luma, frames)):
-        speeds.append(scale * float(np.hypot(*optical_flow_ilk(before, after, num_warp=3)).mean()))
-    if not speeds:
-        raise InputError("Motion needs two frames. Give a longer clip.")
-    return statistics.fmean(speeds)
+
+class MotionMeter(Meter):
+    """Gives each frame but the first the mean length of the flow from the frame before."""
+
+    def __init__(self) -> None:
+        self._before: np.ndarray | None = None
+        self._speeds: list[float] = []
+
+    def add(self, frame: np.ndarray, reference: np.ndarray) -> None:
+        from skimage.registration import optical_flow_ilk
+
+        luma, scale = _luma(frame)
+        if self._before is None:
+            self._speeds.append(math.nan)
+        else:
+            flow = optical_flow_ilk(self._before, luma, num_warp=3)
+            self._speeds.append(scale * float(np.hypot(*flow).mean()))
+        self._before = luma
+
+    def finish(self) -> list[float]:
+        if len(self._speeds) < 2:
+            raise InputError("Motion needs two frames. Give a longer clip.")
+        return self._speeds
 
 
 def _luma(frame: np.ndarray) -> tuple[np.ndarray, float]:

@@ -1,22 +1,31 @@
 """The metrics that `--metric` takes by name. Nothing heavy is imported until one is loaded."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-NAMES = ("vmaf", "lpips", "drift", "motion")
-WITHOUT_REFERENCE = ("drift", "motion")
-"""These are functions of (frames); the others are of (frames, reference)."""
+if TYPE_CHECKING:
+    from inference.evaluation.meter import Meter
+
+WITH_REFERENCE = ("vmaf", "lpips")
+WITHOUT_REFERENCE = ("drift", "motion", "colour_shift", "sharpness_ratio")
+NAMES = (*WITH_REFERENCE, *WITHOUT_REFERENCE)
 
 
-def load_named(name: str) -> Callable[..., float]:
-    """Loads its network, if it has one."""
-    if name == "vmaf":
-        from inference.evaluation.vmaf import vmaf
+def load_named(name: str) -> Callable[[], "Meter"]:
+    """Load the metric's network, if it has one, and return a function that makes a meter for one video."""
+    if name in ("lpips", "drift"):
+        from inference.evaluation.learned import Drift, Lpips
 
-        return vmaf
-    if name == "motion":
-        from inference.evaluation.motion import motion
+        return Lpips().meter if name == "lpips" else Drift().meter
 
-        return motion
-    from inference.evaluation.learned import Drift, Lpips
+    from inference.evaluation.appearance import ColourShift, SharpnessRatio
+    from inference.evaluation.motion import MotionMeter
+    from inference.evaluation.vmaf import VmafMeter
 
-    return Lpips() if name == "lpips" else Drift()
+    meters: dict[str, Callable[[], Meter]] = {
+        "vmaf": VmafMeter,
+        "motion": MotionMeter,
+        "colour_shift": ColourShift,
+        "sharpness_ratio": SharpnessRatio,
+    }
+    return meters[name]

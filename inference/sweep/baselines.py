@@ -27,7 +27,7 @@ def _with_steps(entry: Entry, plain: Setting, steps: int | None, composer: Compo
 
 def _fewer_steps(entry: Entry, own: float, exact: float, composer: Composer) -> Entry | None:
     """The fewest plain steps that save no more FLOPs than the entry did. None if that is all of them."""
-    history = ["kv=full"] if entry.setting.sees_all else []
+    history = ["kv=full"] if entry.setting.sees_all and entry.compares else []
     plain = composer([*without(entry.reference.overrides, *lossy_groups(entry.reference.overrides)), *history])
     # The planner knows neither the prompt nor the prefix. The first skews a difference, the second a share.
     planned = planned_flops(plain.settings)

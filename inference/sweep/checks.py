@@ -58,11 +58,13 @@ def check_entries(entries: Sequence[Entry], cases: Sequence[Case], runs_here: bo
         except InputError as error:
             raise InputError(f"With {' '.join(setting.overrides) or 'the defaults'}: {error}") from error
 
-    from inference.engine.arguments import read_arguments
+    from inference.engine.arguments import extent, read_arguments
 
     for reference in {entry.reference.id: entry.reference for entry in entries}.values():
-        for case in {(case.prompt, case.content): case for case in cases}.values():
-            read_arguments(reference.settings, lambda: 0, case.prompt, image=case.image, video=case.video)
+        for case in {(case.prompt, case.changes, case.turns, case.content): case for case in cases}.values():
+            cues = case.cues(reference.settings)
+            called, given = read_arguments(reference.settings, lambda: 0, cues, image=case.image, video=case.video)
+            extent(called, given, "stream", endless=False)  # it refuses times that the video cannot honour
 
 
 def _fingerprint(location: str) -> str:
@@ -77,14 +79,21 @@ def _fingerprint(location: str) -> str:
     return digest.hexdigest()[:16]
 
 
+def _loras(setting: Setting) -> list[str]:
+    given = setting.config.get("lora") or []
+    return [given] if isinstance(given, str) else list(given)
+
+
 def fingerprints(entries: Sequence[Entry]) -> dict[str, str]:
-    """For each local DiT and VAE that the entries use."""
+    """Return a fingerprint for each local DiT, VAE and LoRA that the entries use."""
     locations = set()
     for setting in (setting for entry in entries for setting in (entry.setting, entry.reference)):
         model = setting.settings.model
         variant = f"{model.weights}/{model.quantised(model.stored_scheme or 'none')[0]}"
         is_parent = model.weights.startswith(BUILTIN) or Path(variant).expanduser().is_dir()
         locations |= {variant if is_parent else model.weights, model.vae.get("path", "")}
+        locations.add(setting.settings.vae.get("path", ""))
+        locations.update(_loras(setting))
     local = (place for place in locations if place and not is_remote(place))
     return {
         place: _fingerprint(place) for place in local if place.startswith(BUILTIN) or Path(place).expanduser().exists()

@@ -17,7 +17,8 @@ def agrees(stored: Any, current: Any) -> bool:
         return bool(stored == current)
     if stored.get("negative_prompt") != current.get("negative_prompt"):
         return False
-    stored, current = upgraded(stored), upgraded(current)
+    if stored.get("_target_") != current.get("_target_"):
+        stored, current = upgraded(stored), upgraded(current)
     if not stored.get("_target_", "inference.").startswith("inference."):
         return stored == current
     return all(agrees(stored[key], current[key]) for key in stored.keys() & current.keys() - {"compile"})

@@ -17,8 +17,12 @@ from inference.sweep.setting import Case, Entry
 FORMAT = "magiflow.sweep"
 FORMAT_VERSION = 1
 CSV, REPORT, PLOT = "results.csv", "report.html", "quality_cost.png"
-SUMMARIES = ("summary.csv", "summary.md", "summary.tex", "quality_cost.svg", "quality_cost.pdf")
-"""The first release did not write these, so in its folders they can only be the user's."""
+OVER_TIME = "over_time.png"
+SUMMARIES = (
+    *("summary.csv", "summary.md", "summary.tex", "quality_cost.svg", "quality_cost.pdf"),
+    *(OVER_TIME, "over_time.svg", "over_time.pdf"),
+)
+"""Earlier releases did not write all of these. One that a folder's header does not list can only be the user's."""
 
 Json = dict[str, Any]
 
@@ -107,6 +111,7 @@ class Folder:
             "reference": entry.reference_entry.id,
             "role": "method",
             "baseline": None,
+            "compares": entry.compares,
             "overrides": entry.setting.overrides,
             "config": entry.setting.config,
         }
@@ -132,7 +137,7 @@ class Folder:
         if result is None or result["error"] or any(column not in result["values"] for column in columns):
             return True
         return not is_whole(video, result) or (
-            entry.is_reference and not zipfile.is_zipfile(self.file(entry.id, case.id, ".npz"))
+            entry.keeps_frames and not zipfile.is_zipfile(self.file(entry.id, case.id, ".npz"))
         )
 
     def store(self, entry: str, case: str, result: Json) -> None:

@@ -27,7 +27,10 @@ APPROXIMATE = (
     *(f"model.sampler.{key}" for key in ("window_size", "noise2clean_kvrange", "clean_chunk_kvrange")),
 )
 """Part of the reference when fixed and not lossy. When swept, the reference takes the model's own value."""
-COMPONENTS = ("reuse", "kv", "quant", "attention", "denoiser")
+TUNING = ("model.sampler", "lora", "lora_strength", "guidance_scale", "negative_prompt")
+"""Each value of these has a reference of its own. Under `reference=none` they are held to the model's own value."""
+NO_REFERENCE = ("none",)
+COMPONENTS = ("reuse", "kv", "quant", "attention", "denoiser", "vae")
 SEARCH_PATH = "hydra.searchpath"
 
 Point = tuple[str, ...]
@@ -93,8 +96,8 @@ class Arguments:
         except ValueError as error:
             raise InputError(f"Cannot read reference={' '.join(named)}: {error}. Close the quotes.") from error
         require(
-            all("=" in part and key_of(part) != "seed" for part in reference),
-            f"reference={' '.join(named)} must be overrides other than the seed, as in reference=kv=full.",
+            reference == NO_REFERENCE or all("=" in part and key_of(part) != "seed" for part in reference),
+            f"reference={' '.join(named)} must be none, or overrides other than the seed, as in reference=kv=full.",
         )
         seeds = []
         for (override,) in expand(["seed=0", *(item for item in overrides if item.startswith("seed="))], MAX_VIDEOS):
@@ -112,7 +115,7 @@ class Arguments:
 
 
 class Composer:
-    """Composes each list of overrides once. `earlier` are a folder's entries that another release wrote."""
+    """Composes each list of overrides once. `earlier` are the entries that a folder already holds."""
 
     def __init__(self, earlier: Sequence[Json] = ()) -> None:
         self._known: dict[Point, Setting] = {}
@@ -135,6 +138,8 @@ class Composer:
 
     def applies(self, override: str, point: Point) -> bool:
         """Whether the method that the point chooses has this key: `reuse=none` has no threshold."""
+        if key_of(override) == "lora_strength":
+            return any(key_of(item) == "lora" and item.partition("=")[2] not in ("null", "[]") for item in point)
         group, _, inner = override.partition("=")[0].partition(".")
         if group not in COMPONENTS or not inner:
             return True
@@ -160,10 +165,20 @@ def settings_of(points: Sequence[Point], composer: Composer) -> list[Setting]:
     return list(distinct.values())
 
 
+def _defaults(setting: Setting, swept: Sequence[str], composer: Composer) -> Setting:
+    """Return the setting without its shortcuts, and with the model's own value for each choice that is swept."""
+    reset = [key for key in swept if is_under(key, (*APPROXIMATE, *TUNING))]
+    if "lora" in reset:
+        reset.append("lora_strength")
+    return composer(without(setting.overrides, *lossy_groups(setting.overrides), *reset))
+
+
 def entries_of(
     settings: Sequence[Setting], swept: Sequence[str], named: Sequence[str], composer: Composer
 ) -> list[Entry]:
     """Each setting with its reference. `named` are the overrides given as `reference=`."""
+    if tuple(named) == NO_REFERENCE:
+        return [Entry(setting, _defaults(setting, swept, composer), compares=False) for setting in settings]
     history = ["kv=full"] if any(setting.sees_all for setting in settings) else []
     reset = [key for key in swept if is_under(key, APPROXIMATE)]
     entries = []

@@ -2,17 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import fields
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from hydra.utils import get_object
 
 from inference.core.settings import Settings
 from inference.errors import InputError, require
-from inference.evaluation.named import NAMES, WITHOUT_REFERENCE, load_named
+from inference.evaluation.named import NAMES, WITH_REFERENCE, load_named
 
-Metric = Callable[[Any, Any, str], float | None]
-"""(frames, the reference's frames, the prompt) -> a number, or None where it does not apply."""
+if TYPE_CHECKING:
+    from inference.evaluation.meter import Meter
 
 QUALITY = ("psnr", "ssim", "following", "recall")
 COSTS = (
@@ -25,40 +25,73 @@ SUMMARY = (
     *("pairs", "failed", "starved", "low", "high", "worst", "worst_prompt"),
     *("gain", "gain_low", "gain_high", "gain_pairs", "cost_ratio"),
 )
-LOWER_IS_BETTER = ("lpips", "drift", *COSTS)
+LOWER_IS_BETTER = ("lpips", "drift", "colour_shift", *COSTS)
+COMPARING = ("psnr", "ssim", *WITH_REFERENCE)
+"""These measure nearness to the reference's frames."""
+STANDALONE = ("colour_shift", "sharpness_ratio", "motion")
+"""`reference=none` always measures these. Without motion, a frozen video would pass for the steadiest."""
+BY_CHUNK = "_by_chunk"
+"""A metric's curve has the column of its name with this ending."""
+TIMING = ("later_prompts", "chunk_frames", "change_frames")
+"""These columns say when things happen in a video. Results have them only if they have timed prompts or curves."""
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """The metrics that a sweep was given, by column."""
+
+    meters: dict[str, Callable[[], "Meter"]] = field(default_factory=dict)
+    """Each built-in metric, as a function that makes a meter for one video."""
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """The user's own, each a function of (frames, reference, prompt) and perhaps `chunks`."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.meters, *self.functions]
 
 
 def column_of(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _named(name: str) -> Metric:
-    function, clips = load_named(name), 1 if name in WITHOUT_REFERENCE else 2
-    return lambda frames, reference, prompt: function(*(frames, reference)[:clips])
+def with_standalone(names: Sequence[str]) -> tuple[str, ...]:
+    """Return the metrics of a sweep that has no reference. One that needs a reference is refused."""
+    for name in names:
+        require(name not in COMPARING, f"--metric {name} needs a reference. Leave it out, or leave out reference=none.")
+    return tuple(dict.fromkeys([*STANDALONE, *names]))
 
 
-def load_metrics(names: Sequence[str]) -> dict[str, Metric]:
-    """By column, from built-in names and dotted ones."""
-    taken = {*QUALITY, *COSTS, *LEADING, *TRAILING, *SUMMARY, "preset", *(field.name for field in fields(Settings))}
-    metrics: dict[str, Metric] = {}
+def takes_chunks(function: Callable[..., Any]) -> bool:
+    return "chunks" in list(inspect.signature(function).parameters)[3:]
+
+
+def _load_function(name: str) -> Callable[..., Any]:
+    try:
+        function: Callable[..., Any] = get_object(name)
+    except (ImportError, ValueError) as error:
+        raise InputError(
+            f"Cannot import --metric {name}. Give {', '.join(NAMES)}, or module.function on PYTHONPATH."
+        ) from error
+    try:
+        further = {"chunks": ()} if takes_chunks(function) else {}
+        inspect.signature(function).bind("frames", "reference", "prompt", **further)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"--metric {name} must be a function of (frames, reference, prompt).") from error
+    return function
+
+
+def load_metrics(names: Sequence[str]) -> Metrics:
+    """Load built-in metrics by their names, and users' own by their dotted paths."""
+    taken = {*QUALITY, *COSTS, *LEADING, *TRAILING, *SUMMARY, *TIMING, "preset"}
+    taken |= {key.name for key in fields(Settings)}
+    metrics = Metrics()
     for name in names:
         column = column_of(name)
         require(name not in QUALITY, f"{name} is measured wherever it applies. Leave out --metric {name}.")
-        require(
-            column not in taken and column not in metrics,
-            f"--metric {name} would be a second column called {column}. Rename the function.",
-        )
+        require(column not in taken, f"--metric {name} would be a second column called {column}. Rename the function.")
+        taken.add(column)
         if name in NAMES:
-            metrics[column] = _named(name)
-            continue
-        try:
-            metrics[column] = get_object(name)
-        except (ImportError, ValueError) as error:
-            raise InputError(
-                f"Cannot import --metric {name}. Give {', '.join(NAMES)}, or module.function on PYTHONPATH."
-            ) from error
-        try:
-            inspect.signature(metrics[column]).bind("frames", "reference", "prompt")
-        except TypeError as error:
-            raise InputError(f"--metric {name} must be a function of (frames, reference, prompt).") from error
+            metrics.meters[column] = load_named(name)
+        else:
+            metrics.functions[column] = _load_function(name)
     return metrics

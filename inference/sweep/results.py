@@ -1,15 +1,16 @@
 """A sweep's folder as tables."""
 
+import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from inference.errors import require
 from inference.evaluation.named import NAMES
 from inference.sweep.folder import Folder, Json
-from inference.sweep.metrics import COSTS, LEADING, LOWER_IS_BETTER, QUALITY, TRAILING
+from inference.sweep.metrics import BY_CHUNK, COSTS, LEADING, LOWER_IS_BETTER, QUALITY, TRAILING
 from inference.sweep.setting import WITHOUT_EFFECT, is_under, key_of, lossy_groups, without
 
 if TYPE_CHECKING:
@@ -17,9 +18,14 @@ if TYPE_CHECKING:
 
 CASE = ["prompt", "seed", "clip"]
 ROLES = ("reference", "method", "fewer steps", "window", "native")
-DEFAULT_CHOICES = ("preset=none", "reuse=none", "quant=none")
+DEFAULT_CHOICES = ("preset=none", "reuse=none", "quant=none", "vae=model")
 EQUAL_COST = 1.01
 """A setting that costs over this many times its baseline has no gain over it."""
+
+
+def compares(entry: Json) -> bool:
+    """Return whether the entry's videos were compared with a reference, as all were in earlier releases."""
+    return bool(entry.get("compares", True))
 
 
 def shown_overrides(entry: Json) -> list[str]:
@@ -41,7 +47,9 @@ def labels_of(entries: Sequence[Json]) -> dict[str, str]:
     labels, seen = {}, Counter[tuple[str, str]]()
     for entry in entries:
         is_reference = entry["role"] == "reference"
-        label = " ".join(item for item in shown_overrides(entry) if item not in shared) or "exact"
+        label = " ".join(item for item in shown_overrides(entry) if item not in shared)
+        if not label:
+            label = "exact" if compares(entry) else "defaults"
         scopes = [(entry["reference"], label), *([("references", label)] if is_reference else [])]
         seen.update(scopes)
         count = max(seen[scope] for scope in scopes)
@@ -65,32 +73,61 @@ def _place(entry: Json) -> tuple[int, int]:
     return ROLES.index(entry["role"]), steps
 
 
+def result_order(result: Json) -> tuple[str, int, int, str]:
+    """Return the key by which a setting's results are listed everywhere."""
+    return result["prompt"], result["clip"] or 0, result["seed"], result["case"]
+
+
+def _key_column(key: str, measured: Collection[str]) -> str:
+    """Return the column of an overridden key. The length `seconds` must not be taken for the latency `seconds`."""
+    return f"config.{key}" if key in (*LEADING, *COSTS, *TRAILING, *measured) else key
+
+
+def _result_row(folder: Folder, entry: Json, result: Json) -> Json:
+    row: Json = result | result["values"] | {"status": "failed" if result["error"] else "ok"}
+    row["source"] = next(iter(result.get("files", {}).values()), None)
+    row["later_prompts"] = "; ".join(f"{seconds:g} s: {text}" for seconds, text in result.get("changes", ())) or None
+    for name, curve in result.get("curves", {}).items():
+        row[name + BY_CHUNK] = [math.nan if value is None else value for value in curve]
+    for column, suffix in (("video", ".mp4"), ("kept_tokens", ".png")):
+        path = folder.file(entry["id"], result["case"], suffix)
+        row[column] = path.relative_to(folder.root).as_posix() if path.exists() else None
+    return row
+
+
 def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
-    """A row for each setting, prompt and seed, with the columns of results.csv. Text is as it was given."""
+    """Return a row for each setting, prompt and seed, with the columns of results.csv. Text is as it was given."""
     import pandas as pd
 
     source = Folder.existing(folder)
     entries = source.entries()
     require(entries, f"{folder} holds no results yet. Run the sweep again.")
     labels = labels_of(entries)
-    keys = list(dict.fromkeys(key_of(item) for entry in entries for item in shown_overrides(entry)))
-    rows, measured = [], set()
-    for entry in sorted(entries, key=_place):
-        about = {name: labels.get(entry[name]) for name in ("reference", "baseline")}
-        about |= {"setting": labels[entry["id"]], "role": entry["role"], **{key: _value_of(entry, key) for key in keys}}
-        for result in sorted(
-            source.results(entry["id"]), key=lambda r: (r["prompt"], r["clip"] or 0, r["seed"], r["case"])
-        ):
-            row = about | result | result["values"] | {"status": "failed" if result["error"] else "ok"}
-            row["source"] = next(iter(result.get("files", {}).values()), None)
-            for column, suffix in (("video", ".mp4"), ("kept_tokens", ".png")):
-                path = source.file(entry["id"], result["case"], suffix)
-                row[column] = path.relative_to(source.root).as_posix() if path.exists() else None
-            rows.append(row)
-            measured |= {name for name, value in result["values"].items() if value is not None}
+    stored = [
+        (entry, result)
+        for entry in sorted(entries, key=_place)
+        for result in sorted(source.results(entry["id"]), key=result_order)
+    ]
+    measured = {name for _, result in stored for name, value in result["values"].items() if value is not None}
+    keys = {key_of(item): _key_column(key_of(item), measured) for entry in entries for item in shown_overrides(entry)}
+    about = {}
+    for entry in entries:
+        about[entry["id"]] = {
+            "setting": labels[entry["id"]],
+            "role": entry["role"],
+            **{name: labels.get(entry[name]) for name in ("reference", "baseline")},
+            **{column: _value_of(entry, key) for key, column in keys.items()},
+        }
+    rows = [_result_row(source, entry, result) | about[entry["id"]] for entry, result in stored]
     quality = [name for name in (*QUALITY, *NAMES) if name in measured or name in ("psnr", "ssim")]
     metrics = [*quality, *sorted(measured - {*quality, *COSTS}), *COSTS]
-    results = pd.DataFrame(rows, columns=[*LEADING, *keys, *metrics, *TRAILING])
+    curved = {name for _, result in stored for name in result.get("curves", ())}
+    over_time = [name + BY_CHUNK for name in metrics if name in curved and name + BY_CHUNK not in metrics]
+    if over_time:
+        over_time.append("chunk_frames")
+    if any(row["later_prompts"] for row in rows):
+        over_time += ["later_prompts", "change_frames"]
+    results = pd.DataFrame(rows, columns=[*LEADING, *keys.values(), *metrics, *TRAILING, *over_time])
     return results.astype({"clip": "Int64", "starved_chunks": "Int64", **dict.fromkeys(metrics, float)})
 
 
@@ -100,7 +137,8 @@ def metric_columns(results: "pd.DataFrame") -> list[str]:
     return columns[columns.index("psnr") : columns.index("starved_chunks")]
 
 
-def _interval(values: "pd.Series") -> tuple[float, float, float]:
+def interval(values: "pd.Series") -> tuple[float, float, float]:
+    """Return the mean of the known values, and the ends of its 95% interval."""
     from inference.evaluation.metrics import paired_interval
 
     return paired_interval(values.dropna()) if values.notna().any() else (math.nan,) * 3
@@ -143,13 +181,13 @@ def summarise(results: "pd.DataFrame", metric: str = "psnr", against: str | None
         row = {"setting": label, "role": rows["role"].iloc[0], "reference": reference}
         row |= {"pairs": int(rows[metric].count()), "failed": int((rows["status"] == "failed").sum())}
         row |= {"starved": int((rows["starved_chunks"] > 0).sum()), **rows[columns].mean()}
-        _, row["low"], row["high"] = _interval(rows[metric])
+        _, row["low"], row["high"] = interval(rows[metric])
         row["baseline"] = against or rows["baseline"].iloc[0]
         others = groups.get((reference, row["baseline"]), rows[:0])
         cost = matched_cost(others["role"].iloc[0]) if len(others) and not against else None
         row["cost_ratio"] = ratio(rows, others, cost) if cost and cost in rows else math.nan
         pairs = paired(rows, others[:0] if row["cost_ratio"] > EQUAL_COST else others, metric)
-        row["gain"], row["gain_low"], row["gain_high"] = _interval(pairs["own"] - pairs["other"])
+        row["gain"], row["gain_low"], row["gain_high"] = interval(pairs["own"] - pairs["other"])
         row["gain_pairs"] = len(pairs)
         by_prompt = rows.groupby("prompt")[metric].mean().dropna().sort_values(ascending=metric not in LOWER_IS_BETTER)
         row["worst_prompt"], row["worst"] = next(iter(by_prompt.items()), (None, math.nan))
@@ -162,10 +200,16 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else cell
 
 
+def _spaced(cell: object, spec: str) -> object:
+    """Return a list of numbers as one text, and any other cell as it is."""
+    return " ".join(format(number, spec) for number in cell) if isinstance(cell, list) else cell
+
+
 def to_csv(table: "pd.DataFrame") -> bytes:
-    """Results, or their summary."""
-    if "psnr_by_chunk" in table:
-        lists = (row if isinstance(row, list) else [] for row in table["psnr_by_chunk"])
-        table = table.assign(psnr_by_chunk=[" ".join(f"{x:.2f}" for x in row) for row in lists])
+    """Return the results, or their summary, as the bytes of a CSV file."""
+    table = table.copy()
+    for column in table.columns[table.dtypes == "object"]:
+        spec = ".2f" if column == "psnr_by_chunk" else ".6g"
+        table[column] = table[column].map(functools.partial(_spaced, spec=spec)).astype(object)
     table = table.astype(object).map(_inert).astype(table.dtypes.to_dict())
     return str(table.to_csv(index=False, float_format="%.15g")).encode("utf-8-sig", errors="backslashreplace")

@@ -11,12 +11,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from inference.errors import require
-from inference.support.version import VERSION
 from inference.sweep.checks import check_entries, fingerprints
 from inference.sweep.folder import Folder, Json
-from inference.sweep.grid import MAX_VIDEOS, Arguments, Composer, Point, entries_of, expand, settings_of
+from inference.sweep.grid import MAX_VIDEOS, NO_REFERENCE, Arguments, Composer, Point, entries_of, expand, settings_of
 from inference.sweep.launch import Job, Task, hydra_config, launch, process_worker, search
-from inference.sweep.metrics import COSTS, QUALITY, column_of, load_metrics
+from inference.sweep.metrics import COMPARING, COSTS, QUALITY, column_of, load_metrics, with_standalone
 from inference.sweep.results import EQUAL_COST, matched_cost
 from inference.sweep.setting import Case, Entry, digest, key_of
 from inference.sweep.slurm import leaving_none_running
@@ -24,7 +23,7 @@ from inference.sweep.slurm import leaving_none_running
 BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 LOCAL_LAUNCHERS = (".BasicLauncher", ".JoblibLauncher", ".LocalLauncher")
 BASELINE_ROUNDS = 3
-LOADED = ("model", "quant", "attention", "denoiser", "compile", "offload", "device")
+LOADED = ("model", "quant", "attention", "denoiser", "compile", "offload", "device", "vae", "lora", "lora_strength")
 """Settings that differ in one of these keys do not share weights."""
 
 
@@ -55,24 +54,33 @@ class Sweep:
     cases: Sequence[Case]
     metrics: tuple[str, ...] = ()
     baselines: bool = True
-    objectives: Sequence[str] = ("psnr",)
+    objectives: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         """All that this run has asked for so far."""
+        self._compares = self.arguments.reference != NO_REFERENCE
+        if not self._compares:
+            self.metrics = with_standalone(self.metrics)
         self._name, self._columns = uuid.uuid4().hex, [column_of(name) for name in self.metrics]
-        self._prompts = tuple(dict.fromkeys(case.prompt for case in self.cases))
+        self._prompts = tuple(dict.fromkeys(text for case in self.cases for text in case.texts))
         self._progress = "progress=false" not in self.arguments.task
 
     def run(self) -> None:
         self.folder.check()
-        self._composer = Composer([entry for entry in self.folder.entries() if entry.get("release") != VERSION])
+        self._composer = Composer(self.folder.entries())
         hydra = hydra_config(self.folder, self.arguments.hydra)
         sweeper, self._runs_here = hydra.sweeper, hydra.launcher._target_.endswith(LOCAL_LAUNCHERS)
         self._slurm = hydra.launcher.submitit_folder if hydra.launcher._target_.endswith(".SlurmLauncher") else None
         params = {str(key): value for key, value in (sweeper.get("params") or {}).items()}
         self._swept = [*self.arguments.swept, *map(key_of, params)]
-        columns = [*QUALITY, *COSTS, *load_metrics(self.metrics)]
+        columns = [*QUALITY, *COSTS, *load_metrics(self.metrics).columns]
+        if not self._compares:
+            columns = [name for name in columns if name not in COMPARING]
+            require(
+                self.objectives or sweeper._target_ == BASIC_SWEEPER,
+                f"reference=none measures no PSNR to search by. Give --objective one of {', '.join(columns)}.",
+            )
         for name in self.objectives:
             require(name in columns, f"--objective {name} is not a column. Choose from {', '.join(columns)}.")
         try:
@@ -92,7 +100,7 @@ class Sweep:
     def _objective(self, _: DictConfig) -> float | list[float]:
         search_path = [item for item in self.arguments.task if item in self.arguments.hydra]
         (entry,) = self._evaluate([(*HydraConfig.get().overrides.task, *search_path)])
-        means = [self._mean(entry, name) for name in self.objectives]
+        means = [self._mean(entry, name) for name in self.objectives or ["psnr"]]
         return means[0] if len(means) == 1 else means
 
     def _values(self, entry: Entry, column: str) -> dict[str, float]:
@@ -109,7 +117,7 @@ class Sweep:
         self.folder.claim(fingerprints(entries))
         if self._progress and not self.entries:
             self._announce(entries)
-        self._complete("references", [entry.reference_entry for entry in entries])
+        self._complete("references" if self._compares else "defaults", [entry.reference_entry for entry in entries])
         self._complete("settings", entries)
         if self.baselines:
             self._add_baselines([entry for entry in entries if not entry.is_reference])
@@ -164,7 +172,7 @@ class Sweep:
             for case in self.cases:
                 if self._lacks(entry, case):
                     by_seed.setdefault(case.seed, []).append(case)
-            weights = digest([entry.setting.config[key] for key in LOADED])
+            weights = digest([entry.setting.config.get(key) for key in LOADED])
             by_weights.setdefault(weights, []).extend(Job(entry, tuple(cases)) for cases in by_seed.values())
         return [job for jobs in by_weights.values() for job in jobs]
 

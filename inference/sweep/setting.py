@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from inference.core.settings import Settings
+from inference.media.prompts import Cue, Shot
 
 NATIVE = "inference.kv.compressor.Native"
 FULL = "inference.kv.compressor.Full"
@@ -17,7 +18,9 @@ WITHOUT_EFFECT = ("seed", "progress", "cache_dir", "save_every_seconds", "check_
 """Keys that do not tell two settings apart. The seed belongs to the case."""
 LOSSY = ("preset", "reuse", "kv", "quant")
 """Never part of a reference."""
-EXACT_CHOICES = MappingProxyType({"attention": ("auto", "sdpa", "flash"), "denoiser": ("torch", "onnx")})
+EXACT_CHOICES = MappingProxyType(
+    {"attention": ("auto", "sdpa", "flash"), "denoiser": ("torch", "onnx"), "vae": ("model",)}
+)
 """Any other choice of these groups, and any `_target_` of a user's, is taken to be lossy too."""
 
 
@@ -98,10 +101,20 @@ class Entry:
 
     setting: Setting
     reference: Setting
+    compares: bool = True
+    """Whether the videos are compared frame by frame. Under `reference=none` they are not: `reference` is then the
+    model's own defaults, and only its scores and costs are set beside the setting's."""
 
     @property
     def id(self) -> str:
-        return digest(self.setting.id, self.reference.id)
+        if self.compares:
+            return digest(self.setting.id, self.reference.id)
+        return digest(self.setting.id, self.reference.id, "reference=none")
+
+    @property
+    def keeps_frames(self) -> bool:
+        """Whether the raw frames are stored, for other settings to be compared with."""
+        return self.compares and self.is_reference
 
     @property
     def is_reference(self) -> bool:
@@ -109,7 +122,7 @@ class Entry:
 
     @property
     def reference_entry(self) -> "Entry":
-        return Entry(self.reference, self.reference)
+        return Entry(self.reference, self.reference, self.compares)
 
 
 @dataclass(frozen=True)
@@ -123,10 +136,27 @@ class Case:
     video: str | None = None
     content: str | None = None
     """A hash of the image or the video. It, and not the path, tells cases apart."""
+    changes: tuple[Cue, ...] = ()
+    turns: tuple[str, ...] = ()
+    """The later prompts are `changes` if the prompts file gave their times, and `turns` if they take equal turns."""
 
     @property
     def id(self) -> str:
-        return digest(self.prompt, self.seed, self.clip, *([self.content, bool(self.image)] if self.content else []))
+        parts: list[object] = [self.prompt, self.seed, self.clip]
+        if self.content:
+            parts += [self.content, bool(self.image)]
+        if self.changes or self.turns:
+            parts += [[(float(cue.seconds), cue.text) for cue in self.changes], self.turns]
+        return digest(*parts)
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return self.prompt, *(cue.text for cue in self.changes), *self.turns
+
+    def cues(self, settings: Settings) -> tuple[Cue, ...]:
+        """Return every prompt with its time, in a video of these settings' length."""
+        shot = Shot(self.prompt, changes=self.changes, turns=self.turns)
+        return shot.lasting(settings.num_frames / settings.fps).cues
 
     @property
     def files(self) -> dict[str, str]:

@@ -35,7 +35,7 @@ def forecast(lacking: Sequence[tuple[Entry, int]], baselines: bool, folder: Path
         raw = 3 * settings.height * settings.width * settings.num_frames
         videos += count
         flops += count and count * planned_flops(settings)
-        disk += count * raw * (MP4_SHARE + entry.is_reference)
+        disk += count * raw * (MP4_SHARE + entry.keeps_frames)
     free = shutil.disk_usage(folder).free
     return (
         f"To make: {videos:,.0f} videos, of about {engineering(flops, 'FLOPs')} at most"

@@ -1,64 +1,37 @@
 """Generating and measuring, in whichever process a launcher chooses."""
 
 import contextlib
-import io
 import itertools
-import math
-import tempfile
 import warnings
-import zipfile
-import zlib
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from inference.engine.pipeline import Pipeline
 from inference.engine.stage_cache import StageCache
-from inference.errors import InputError, MagiflowWarning, require
-from inference.evaluation.metrics import frame_errors, psnr_from_errors, ssim
-from inference.media.writer import VideoWriter
+from inference.errors import MagiflowWarning, require
 from inference.reuse.policy import NoReuse
 from inference.sweep.earlier import chunk_frames
 from inference.sweep.folder import Folder, Json, is_whole, write_file
 from inference.sweep.metrics import COSTS, load_metrics
+from inference.sweep.scoring import Scorer, describe
 from inference.sweep.setting import Case, Entry, Setting, digest
-from inference.sweep.tokens import kept_picture
+from inference.sweep.storage import Recording, StoredFrames, is_sound
+from inference.sweep.tokens import Thumbnails, kept_picture
 from inference.sweep.work import step_counts
-from inference.sweep.worlds import recall_world, world_of
+from inference.sweep.worlds import recall_world
 
-KEY_FRAME_EVERY = 8
-"""The report's player seeks to every frame that it shows, and a seek decodes from the key frame before."""
 WARM_UP_CHUNKS = 2
-
-
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 
 def _arguments(setting: Setting, case: Case) -> dict[str, Any]:
     if case.clip is None:
-        return {"prompt": case.prompt, "seed": case.seed, **case.files}
+        cues = case.cues(setting.settings)
+        return {"prompt": cues if len(cues) > 1 else case.prompt, "seed": case.seed, **case.files}
     arguments = recall_world(setting.settings.model.name).recall_clip(case.clip).arguments
     return {"prompt": case.prompt, "video": arguments["video"], "seed": arguments["seed"] + case.seed}
-
-
-def _encoded(frames: np.ndarray, fps: float) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        with VideoWriter(path := Path(folder, "video.mp4"), fps, KEY_FRAME_EVERY) as writer:
-            writer.write(frames)
-        return path.read_bytes()
-
-
-def _stored_frames(path: Path) -> np.ndarray | None:
-    """None if the file is missing or damaged."""
-    try:
-        with path.open("rb") as file, np.load(file) as stored:
-            return np.asarray(stored["frames"])
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
-        return None
 
 
 class Worker:
@@ -80,7 +53,8 @@ class Worker:
     def run(self, entry: Entry, case: Case) -> Json:
         """Store the result. A failure is a result too, and keeps what an earlier run measured."""
         result = (self.folder.result(entry.id, case.id) or case.empty_result()) | {"error": None}
-        if not self.folder.lacks(entry, case, self.metrics):  # a job that is requeued carries on where it stopped
+        # A job that is requeued carries on where it stopped.
+        if not self.folder.lacks(entry, case, self.metrics.columns):
             return result
         try:
             with warnings.catch_warnings():
@@ -99,63 +73,58 @@ class Worker:
             list(itertools.islice(chunks, WARM_UP_CHUNKS))
             self._warm = setting.id
 
-    def _generate(self, entry: Entry, case: Case, result: Json) -> np.ndarray:
-        """By `stream`, as `magiflow generate` does, so that the report's command gives these frames."""
+    def _generate(self, entry: Entry, case: Case, result: Json) -> Iterator[np.ndarray]:
+        """Yield each chunk as it is made, and at the end put the video in the folder and its costs in `result`.
+
+        It uses `stream`, as `magiflow generate` does, so that the report's command gives these frames.
+        """
         self._warm_up(entry.setting, case)
         settings, arguments = entry.setting.settings, _arguments(entry.setting, case)
-        generation = Pipeline(settings, stages=self.stages).stream(**arguments)
-        chunks = [chunk for chunk in generation if len(chunk)]
-        frames, given, stats = np.concatenate(chunks), generation.job.given.pixels, generation.stats
-        shown = np.concatenate([given, frames]) if "video" in arguments and given is not None else frames
-        write_file(self.folder.file(entry.id, case.id, ".mp4"), video := _encoded(shown, settings.fps))
-        if (kept := generation.kept_tokens) is not None and len(kept):
-            write_file(
-                self.folder.file(entry.id, case.id, ".png"), kept_picture(kept, shown, settings.geometry.pixel_frames)
-            )
-        if entry.is_reference:
-            np.savez_compressed(data := io.BytesIO(), frames=frames)
-            write_file(self.folder.file(entry.id, case.id, ".npz"), data.getvalue())
+        session = Pipeline(settings, stages=self.stages).stream(**arguments)
+        video = self.folder.file(entry.id, case.id, ".mp4")
+        thumbnails = Thumbnails(settings.geometry)
+        with Recording(video, settings.fps, settings.num_frames, entry.keeps_frames) as recording:
+            given = session.job.given.pixels
+            if "video" in arguments and given is not None:
+                recording.show(given)
+                thumbnails.add(given)
+            for chunk in session:
+                recording.add(chunk)
+                if entry.setting.evicts:
+                    thumbnails.add(chunk)
+                yield chunk
+        if entry.setting.evicts and (kept := session.kept_tokens) is not None and len(kept):
+            write_file(video.with_suffix(".png"), kept_picture(kept, thumbnails))
+        stats = session.stats
         result["values"] |= {name: stats[name] for name in COSTS}
-        result |= {"starved_chunks": len(stats["starved_chunks"]), "chunk_frames": list(map(len, chunks))}
-        result["video_bytes"] = len(video)
-        return frames
+        result["starved_chunks"] = len(stats["starved_chunks"])
+        result["video_bytes"] = video.stat().st_size
 
-    def _frames(self, entry: Entry, case: Case, result: Json) -> tuple[np.ndarray, np.ndarray]:
-        """The entry's and its reference's."""
+    def _chunks(self, entry: Entry, case: Case, result: Json) -> Generator[np.ndarray, None, None]:
+        """Yield the entry's video. A reference that is stored whole is read, so that a new metric costs no run."""
+        path = self.folder.file(entry.id, case.id, ".npz")
+        if "psnr" in result["values"] and is_whole(path.with_suffix(".mp4"), result) and is_sound(path):
+            with contextlib.closing(StoredFrames(path)) as stored:
+                yield from map(stored.read, chunk_frames({"config": entry.setting.config}, result))
+        else:
+            yield from self._generate(entry, case, result)
+
+    def _reference_frames(self, entry: Entry, case: Case) -> StoredFrames:
+        """Open the frames of the entry's reference. If they are damaged, they are made again first."""
         exact = entry.reference_entry
         path = self.folder.file(exact.id, case.id, ".npz")
-        if entry.is_reference:
-            whole = "psnr" in result["values"] and is_whole(path.with_suffix(".mp4"), result)
-            frames = _stored_frames(path) if whole else None
-            frames = self._generate(entry, case, result) if frames is None else frames
-            return frames, frames
-        require(path.exists(), "Its reference failed.")
-        frames = self._generate(entry, case, result)
-        reference = _stored_frames(path)  # only now, so that it is not in the peak memory
-        if reference is None:
+        if path.exists() and not is_sound(path):
             path.unlink(missing_ok=True)
             self.run(exact, case)
-            reference = _stored_frames(path)
-        if reference is None:
-            raise InputError("Its reference failed.")
-        return frames, reference
+        require(path.exists(), "Its reference failed.")
+        return StoredFrames(path)
 
     def _measure(self, entry: Entry, case: Case, result: Json) -> None:
-        (frames, reference), values = self._frames(entry, case, result), result["values"]
-        errors = frame_errors(frames, reference)
-        ends = itertools.accumulate(chunk_frames({"config": entry.setting.config}, result), initial=0)
-        values["psnr"] = psnr_from_errors(errors)
-        values["ssim"] = 1.0 if entry.is_reference else ssim(frames, reference)
-        result["psnr_by_chunk"] = [psnr_from_errors(errors[start:end]) for start, end in itertools.pairwise(ends)]
-        result["psnr_by_frame"] = [round(psnr_from_errors([error]), 1) for error in errors]
-        world = world_of(entry.setting.settings.model.name)
-        if world and case.clip is not None:
-            values["recall"] = float(world.recall_clip(case.clip).recalled(frames))
-        elif world:
-            values["following"] = world.following(frames, case.prompt)
-        for column, metric in self.metrics.items():
-            try:
-                value = metric(frames.copy(), reference.copy(), case.prompt)
-                values[column] = None if value is None or not math.isfinite(value) else float(value)
-            except Exception as error:
-                result["error"] = f"The metric {column} failed. {describe(error)}"
+        with contextlib.ExitStack() as stack:
+            stored = None
+            if entry.compares and not entry.is_reference:
+                stored = stack.enter_context(contextlib.closing(self._reference_frames(entry, case)))
+            scorer = stack.enter_context(contextlib.closing(Scorer(entry, case, self.metrics, self.folder.root)))
+            for chunk in stack.enter_context(contextlib.closing(self._chunks(entry, case, result))):
+                scorer.add(chunk, chunk if stored is None else stored.read(len(chunk)))
+            scorer.finish(result)

@@ -57,7 +57,7 @@ def test_the_page_and_the_terminal_say_the_same(report):
         return " ".join(text.replace("−", "-").replace("“", '"').replace("”", '"').split())
 
     section, soup = section_of(report.root), BeautifulSoup(report.html, "html.parser")
-    title = headline(findings_of(section), section.metric)
+    title = headline(findings_of(section), section)
     assert title == soup.h2.text == "By PSNR, preset=good is worth its cost: it beats the plain way to save as much."
     for text in (title, *(text for _, text in findings(report.root).values())):
         assert words(text) in words(terminal([section]))
@@ -125,6 +125,7 @@ def test_the_tables_numbers_are_the_csvs(report):
     assert r"""| +reuse.note='\<i\>\$a\_b\$%\&\#{}\\\~^\|é雪"\</i\>' |""" in report.md
 
 
+@pytest.mark.slow
 def test_the_latex_table_compiles(report, tmp_path):
     if not shutil.which("pdflatex") or subprocess.run(["kpsewhich", "booktabs.sty"], capture_output=True).returncode:
         pytest.skip("needs pdflatex and booktabs")
@@ -155,13 +156,14 @@ def test_a_curve_follows_one_key_and_names_hide_nothing(tmp_path):
         (f"kv=novelty kv.bits={bits}", ["budget 1", "budget 2", "budget 3"]) for bits in (4, 8)
     ]
     assert [cost.name for cost in section.costs] == ["kv_bytes_peak", "seconds"]
-    figure = plots._figure([[(section, section.costs[0])]])
+    figure = plots.cost_figure([[(section, section.costs[0])]])
     figure.canvas.draw()
     boxes = [Text.get_window_extent(text) for text in figure.axes[0].texts]
     assert [box.count_overlaps(boxes) for box in boxes] == [1] * 6
     assert [row["unbeaten"] for row in section.rows] == [False, *[True] * 6]
 
 
+@pytest.mark.slow
 def test_the_report_is_built_again_with_other_choices(tmp_path, capsys):
     write_sweep(tmp_path)
     assert main(["report", str(tmp_path), "--metric", "lpips", "--cost", "chunk_runs", "--setting", "*good"]) == 0

@@ -15,8 +15,8 @@ import pytest
 from bs4 import BeautifulSoup
 from hydra._internal.core_plugins import basic_sweeper
 from hydra.core.plugins import Plugins
-from transformers import T5EncoderModel
 
+from inference.checkpoint import text
 from inference.cli.main import main
 from inference.config.compose import instantiate
 from inference.engine import loading
@@ -28,7 +28,7 @@ from inference.sweep import grid, load_results, runner, summarise
 from inference.worlds.nano.checker import following
 from inference.worlds.nano.recall import RECALL_OVERRIDES, RecallClip
 
-pytestmark = pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning")]
 
 PLAIN = "a red circle moves right"
 AWKWARD = '=a "blue", square # ${x} </script><script>alert(1)</script> {{ 7*7 }} é'
@@ -213,8 +213,8 @@ def test_a_method_that_is_anothers_baseline_stays_a_method(later):
 
 
 def test_all_prompts_are_encoded_with_one_load(later, monkeypatch):
-    loads, load = [], T5EncoderModel.from_pretrained
-    monkeypatch.setattr(T5EncoderModel, "from_pretrained", lambda *a, **named: loads.append(a) or load(*a, **named))
+    loads, load = [], text.LoadedT5
+    monkeypatch.setattr(text, "LoadedT5", lambda *a, **named: loads.append(a) or load(*a, **named))
     as_large = ("model.text_encoder.keep_loaded=false", f"model.text_encoder.cache_dir={later}/cache")
     assert sweep(later, *as_large, "num_frames=8", prompts=["a red square", "a blue circle", "a green shape"]) == 0
     assert len(loads) == 1
@@ -251,7 +251,7 @@ def test_the_first_releases_folder_opens_and_is_added_to(first, tmp_path, no_plo
     assert before.items() <= stamps(folder).items()
     results = load_results(folder)
     assert list(results["setting"].unique()) == list(old["setting"].unique())
-    assert results[results["seed"] == 0].reset_index(drop=True).equals(old)
+    assert results[results["seed"] == 0].reset_index(drop=True)[old.columns].equals(old)
     fresh = first.results[(first.results["prompt"] == PLAIN) & (first.results["setting"] == METHOD)]
     assert list(results["psnr"][results["setting"] == METHOD]) == pytest.approx(list(fresh["psnr"]), abs=0.05)
 
@@ -309,7 +309,8 @@ def test_a_searching_sweeper_is_given_the_means(first, later, monkeypatch):
     assert told == [pytest.approx([rows["psnr"].mean(), rows["chunk_runs"].mean()])]
 
 
-def test_recall_against_full_history(tmp_path, nano, no_plots):
+def test_recall_against_full_history(tmp_path, nano, no_plots, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a recall clip's command is run in the report's folder
     overrides = ["kv=importance", "kv.budget=1", "num_inference_steps=4", "device=cpu"]
     assert main(["sweep", "--recall", "2", "-o", str(tmp_path), *overrides]) == 0
     results = load_results(tmp_path)

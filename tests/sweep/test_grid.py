@@ -138,3 +138,24 @@ def test_a_users_back_end_is_never_the_reference(composer, tmp_path, monkeypatch
     (tmp_path / "attention" / "mine.yaml").write_text("_target_: mine.Lossy")
     monkeypatch.chdir(tmp_path)
     assert {exact for _, exact in pairs(plan(composer, *overrides))} == {reference}
+
+
+def test_without_a_reference_settings_are_held_to_the_models_defaults(composer):
+    entries = plan(composer, "model=longlive", "kv=window", "model.sampler.sink_frames=0", "reference=none")
+    swept = plan(composer, "model=longlive", "model.sampler.sink_frames=0,3", "reference=none")
+    assert [" ".join(entry.reference.overrides) for entry in (*entries, *swept)] == [
+        "model=longlive model.sampler.sink_frames=0",
+        "model=longlive",
+        "model=longlive",
+    ]
+    assert [entry.is_reference for entry in swept] == [False, True]
+    assert not any(entry.reference_entry.keeps_frames for entry in swept)
+
+
+def test_the_reference_decodes_with_the_models_own_vae(composer):
+    entries = plan(composer, "model=longlive", "vae=model,tiny", "vae.path=mine.safetensors")
+    assert pairs(entries) == [
+        ("model=longlive vae=model", "model=longlive vae=model"),
+        ("model=longlive vae=tiny vae.path=mine.safetensors", "model=longlive"),
+    ]
+    assert entries[0].reference.id == entries[1].reference.id

@@ -49,7 +49,7 @@ def test_the_picture_shows_kept_tokens_and_fades_the_rest():
     kept[1, 0, 2, 3] = 1
     frames = np.zeros((16, 64, 64, 3), np.uint8)
     frames[8:12, ..., 0] = 200
-    picture = np.asarray(Image.open(io.BytesIO(kept_picture(kept, frames, lambda latent: 4 * latent))))
+    picture = np.asarray(Image.open(io.BytesIO(kept_picture(kept, lambda latent: frames[4 * latent]))))
     rows, columns = np.nonzero((picture == (200, 0, 0)).all(-1))
     left = TILE_PIXELS + GAP
     assert (rows.min(), rows.max(), columns.min() - left, columns.max() - left) == (32, 47, 48, 63)

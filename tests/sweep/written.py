@@ -20,6 +20,7 @@ class Line:
     role: str = "method"
     baseline: str | None = None
     scores: dict = field(default_factory=dict)
+    curves: dict = field(default_factory=dict)
 
 
 LINES = (
@@ -29,6 +30,7 @@ LINES = (
     Line(AWKWARD_LABEL, baseline="num_inference_steps=16", scores={"psnr": [34, 26, 33, 28, 30, 31], "flops": 1e12}),
     Line("num_inference_steps=16", "fewer steps", scores={"lpips": [0.3, 0.31, 0.3, 0.32, 0.3, 0.33]}),
 )
+BY_FRAME = (100, *(30 + frame % 5 for frame in range(29)), 12, *[31] * 17)
 USUAL = dict.fromkeys(COSTS, 1000) | {"psnr": 30, "ssim": 0.9, "flops": 2e12, "seconds": 2.5, "motion": 2}
 
 
@@ -37,24 +39,44 @@ def _settings():
     return Composer()([]).settings
 
 
-def write_sweep(root, lines=LINES, prompts=PROMPTS, video=None):
-    """Every video has 48 frames in chunks of 8, and its worst is the 31st. `video` is the bytes of each."""
+def write_sweep(root, lines=LINES, prompts=PROMPTS, video=None, compares=True, more=None):
+    """Write a folder whose first line is the reference, or add a section to one.
+
+    Every video has 48 frames in chunks of 8, and its worst is the 31st. `video` is the bytes of each, and `more` is
+    added to each result.
+    """
     folder = Folder(root)
     folder.claim({})
     settings = {line.label: Setting(tuple(line.label.split()), _settings(), line.label or "exact") for line in lines}
-    entries = {label: Entry(setting, settings[lines[0].label]) for label, setting in settings.items()}
+    entries = {label: Entry(setting, settings[lines[0].label], compares) for label, setting in settings.items()}
     for line in lines:
         entry = entries[line.label]
-        folder.register(entry, role=line.role, baseline=line.baseline and entries[line.baseline].id)
+        folder.register(entry, role=line.role, baseline=None if line.baseline is None else entries[line.baseline].id)
         for index, prompt in enumerate(prompts):
             case = Case(prompt, 0)
             values = {name: x[index] if isinstance(x, list) else x for name, x in (USUAL | line.scores).items()}
-            by_frame = (
-                [100] * 48 if line.role == "reference" else [100, *[30 + i % 5 for i in range(29)], 12, *[31] * 17]
-            )
             result = {"values": values, "error": None, "starved_chunks": 0, "chunk_frames": [8] * 6}
-            result |= {"psnr_by_chunk": [values["psnr"]] * 6, "psnr_by_frame": by_frame}
-            folder.store(entry.id, case.id, case.empty_result() | result)
+            result["curves"] = line.curves
+            if compares:
+                result["psnr_by_chunk"] = [values["psnr"]] * 6
+                result["psnr_by_frame"] = [100] * 48 if line.role == "reference" else BY_FRAME
+            else:
+                del values["psnr"], values["ssim"]
+            folder.store(entry.id, case.id, case.empty_result() | result | (more or {}))
             if video:
                 folder.file(entry.id, case.id, ".mp4").write_bytes(video)
     return root
+
+
+def write_long_sweep(root, video=None):
+    """Write a folder as `reference=none` does, with curves, and a prompt that changes at the third chunk."""
+    steady, rising = [1, 1, 1, 1, 1, 1], [0, 2, 4, None, 8, 10]
+    lines = [
+        Line("", "reference", scores={"colour_shift": 3}, curves={"colour_shift": [3] * 6}),
+        Line(
+            "sinks=6", scores={"colour_shift": [1, 1.1, 1, 0.9, 1, 1], "flops": 3e12}, curves={"colour_shift": steady}
+        ),
+        Line("sinks=0", scores={"colour_shift": [5, 4, 5, 5, 6, 4]}, curves={"colour_shift": rising, "motion": steady}),
+    ]
+    timing = {"changes": [[0.7, "then <i>night</i>"]], "change_frames": [16]}
+    return write_sweep(root, lines, video=video, compares=False, more=timing)

@@ -1,13 +1,13 @@
 // One video, as a source of frames by number. It is never played: videos that play by their own clocks drift apart.
-"use strict";
 
 const KEPT_BYTES = 128e6;
 
 class Clip {
   constructor(path, fps) {
-    Object.assign(this, { path, fps, frames: 0, closed: false, kept: new Map() });
+    Object.assign(this, { path, fps, frames: 0, closed: false, kept: new Map(), download: new AbortController() });
+    this.state = "loading"; // then "loaded", "missing", "unreachable" or "unplayable"
     this.video = Object.assign(document.createElement("video"), { muted: true, playsInline: true, preload: "auto" });
-    this.ready = this.load();
+    this.ready = this.load().then((state) => (this.state = state));
   }
 
   // Resolves once the video has done `event`, failed, or been closed.
@@ -16,18 +16,26 @@ class Clip {
   }
 
   // A browser cannot seek in what a server without Range requests sends, so the whole file is fetched first.
-  // A page opened from the disk may not fetch, and does not need to.
+  // A page opened from the disk may not fetch, and does not need to. Resolves to the clip's state.
   async load() {
     let source = this.path;
     if (location.protocol !== "file:") {
-      const blob = await fetch(this.path).then((response) => (response.ok ? response.blob() : null)).catch(() => null);
-      if (!blob || this.closed) return;
-      source = this.blobUrl = URL.createObjectURL(blob);
+      try {
+        const response = await fetch(this.path, { signal: this.download.signal });
+        if (!response.ok) return response.status === 404 ? "missing" : "unreachable";
+        const blob = await response.blob();
+        if (this.closed) return "unreachable";
+        source = this.blobUrl = URL.createObjectURL(blob);
+      } catch {
+        return "unreachable";
+      }
     }
     const loaded = this.after("loadeddata");
     this.video.src = source;
     await loaded;
-    if (!this.closed && !this.video.error) this.frames = Math.round(this.video.duration * this.fps);
+    if (this.closed || this.video.error) return this.blobUrl ? "unplayable" : "missing";
+    this.frames = Math.round(this.video.duration * this.fps);
+    return "loaded";
   }
 
   get usable() {
@@ -60,6 +68,7 @@ class Clip {
 
   close() {
     this.closed = true;
+    this.download.abort();
     this.video.removeAttribute("src"); // frees its decoder
     this.video.load();
     if (this.blobUrl) URL.revokeObjectURL(this.blobUrl);

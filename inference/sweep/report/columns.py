@@ -59,6 +59,8 @@ KNOWN = (
     Column("lpips", "LPIPS", "Distance from the reference in AlexNet's features. 0 is identical.", ".4f", "", True),
     Column("drift", "Drift", "How far DINOv2's features stray from the first frame's. A frozen video scores 0.", ".3f"),
     Column("motion", "Motion", "Mean optical flow, in pixels a frame. Compare it with the reference's.", ".2f", "px"),
+    Column("colour_shift", "Colour shift", "Distance in CIELAB from the colours of the video's start.", ".1f"),
+    Column("sharpness_ratio", "Sharpness", "Fine detail over that of the start. Blur is below 1, noise above.", ".2f"),
     Column("following", "Follows prompt", "The share of the caption's claims that a program finds true.", ".0%"),
     Column("recall", "Recall", "How often a hidden object comes back with the right colour and shape.", ".0%"),
     Column("flops", "FLOPs", "The denoiser's arithmetic for one video, as counted while it ran.", unit="FLOPs"),

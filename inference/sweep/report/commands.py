@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import numpy as np
 
@@ -12,27 +11,40 @@ from inference.sweep.setting import digest, without
 from inference.sweep.worlds import recall_world
 
 
-def _recall_prefix(folder: Folder, case: str, frames: np.ndarray, fps: float) -> Path:
-    """A recall clip's drawn frames as a file, without loss."""
-    path = folder.root / "inputs" / f"{case}-{fps:g}fps.nut"
+def _recall_prefix(folder: Folder, case: str, frames: np.ndarray, fps: float) -> str:
+    """Write a recall clip's drawn frames without loss. The path starts from the folder, which may be moved."""
+    name = f"inputs/{case}-{fps:g}fps.nut"
+    path = folder.root / name
     if not path.exists():
         source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{frames.shape[2]}x{frames.shape[1]}", "-r", str(fps)]
         arguments = [*source, "-i", "-", "-c:v", "ffv1", "-f", "nut", "-"]
         write_file(path, ffmpeg.run(arguments, f"Could not write {path}", frames.tobytes()))
-    return path
+    return name
+
+
+def _timed_start(result: Json) -> str:
+    """Return the start of a command that pipes the timed prompts in, and so needs no file."""
+    cues = [(0.0, result["prompt"]), *result["changes"]]
+    lines = [f"{np.format_float_positional(seconds, trim='-')} {' '.join(text.split())}" for seconds, text in cues]
+    return shlex.join(["printf", r"%s\n", *lines]) + " | magiflow generate --prompts /dev/stdin"
+
+
+def _plain_start(prompt: str) -> str:
+    if re.match(r"-|\S*=\S*$", prompt):  # it would be read as an option or an override; a space changes no token
+        prompt = f" {prompt}"
+    return shlex.join(["magiflow", "generate", prompt])
 
 
 def case_command(folder: Folder, result: Json, config: Json) -> str:
-    """All of the command but the setting's overrides, which follow it."""
+    """Return all of the command but the setting's overrides, which follow it."""
     prompt, seed, files = result["prompt"], result["seed"], result.get("files", {})
     if (clip := result["clip"]) is not None:
         drawn = recall_world(config["model"]["name"]).recall_clip(clip).arguments
         seed += drawn["seed"]
         files = {"video": _recall_prefix(folder, digest(prompt, clip), drawn["video"], config["fps"])}
-    if re.match(r"-|\S*=\S*$", prompt):  # it would be read as an option or an override; a space changes no token
-        prompt = f" {prompt}"
-    options = [word for name, path in files.items() for word in (f"--{name}", str(path))]
-    return shlex.join(["magiflow", "generate", prompt, *options, f"seed={seed}"])
+    start = _timed_start(result) if result.get("changes") else _plain_start(prompt)
+    options = [word for name, path in files.items() for word in (f"--{name}", path)]
+    return f"{start} {shlex.join([*options, f'seed={seed}'])}"
 
 
 def setting_arguments(entry: Json) -> str:

@@ -1,29 +1,27 @@
 """The conclusion in plain words. The page, the Markdown and the terminal all print these sentences."""
 
 import math
-import textwrap
 from types import MappingProxyType
 from typing import NamedTuple
 
-import pandas as pd
-
 from inference.sweep.report.columns import Column, column_named
-from inference.sweep.report.section import Row, Section
+from inference.sweep.report.section import Gain, Row, Section, verdict_of
 from inference.sweep.results import EQUAL_COST, matched_cost
 
 VERDICTS = MappingProxyType(
     {
         "better": "Worth its cost",
+        "ahead": "Better than the defaults",
         "unclear": "No clear difference",
+        "behind": "Worse than the defaults",
         "worse": "Worse than its plain baseline",
         "alone": "No plain baseline of equal cost",
         "failed": "Not scored",
     }
 )
-SIGN_TEST_PAIRS = 6
-"""Gains that are all the same have an interval of no width. Fewer than this could agree by chance."""
 FROZEN = 0.5
 NAMED_IN_HEADLINE = 3
+FIFTHS = 5
 
 
 class Finding(NamedTuple):
@@ -36,34 +34,48 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def verdict_of(row: Row, metric: Column) -> str:
-    if not row["pairs"]:
-        return "failed"
-    if not row["gain_pairs"]:
-        return "alone"
-    ends = metric.sign * row["gain_low"], metric.sign * row["gain_high"]
-    if ends[0] == ends[1] and row["gain_pairs"] < SIGN_TEST_PAIRS:
-        return "unclear"
-    return "better" if min(ends) > 0 else "worse" if max(ends) < 0 else "unclear"
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def case_name(video: pd.Series) -> str:
-    name = f"“{textwrap.shorten(video['prompt'], 70, placeholder='…')}”"
-    return f"{name if pd.isna(video['clip']) else 'clip ' + str(video['clip'])}, seed {video['seed']}"
+def case_name(row: Row, section: Section) -> str:
+    """Return the name of the setting's worst video."""
+    video = row["worst_video"]
+    return f"{section.case_names[video['case']]}, seed {video['seed']}"
 
 
-def _savings(row: Row, metric: Column) -> str:
-    shares = [(row["shares"][name], column_named(name).title) for name in ("flops", "kv_bytes_peak")]
-    saved = [f"{share:.0%} of the {title}" for share, title in shares if EQUAL_COST < share < math.inf or share < 0.99]
-    costs = [*saved, *([f"{1 / row['speed_up']:.0%} of the time"] if row["speed_up"] > 0 else [])]
-    listed = " and ".join(filter(None, [", ".join(costs[:-1]), *costs[-1:]]))
+def savings(row: Row, section: Section) -> str:
+    """Return a sentence with the setting's score, and its costs as shares of the reference's."""
+    metric = section.metric
     score = f"{metric.title} is {metric.amount(row[metric.name])}"
-    return f"{score}, for {listed} that the reference takes." if costs else f"{score}."
+    shares = [(row["shares"][name], column_named(name).title) for name in ("flops", "kv_bytes_peak")]
+    costs = [f"{share:.0%} of the {title}" for share, title in shares if EQUAL_COST < share < math.inf or share < 0.99]
+    if row["speed_up"] > 0:
+        costs.append(f"{1 / row['speed_up']:.0%} of the time")
+    if not costs or row["role"] == "reference":
+        return f"{score}."
+    return f"{score}, for {_listed(costs)} that {section.standard} {'takes' if section.compares else 'take'}."
 
 
-def _comparison(row: Row, verdict: str, section: Section) -> str:
-    metric, baseline = section.metric, row["baseline"]
-    if baseline is None:
+def _difference(gain: Gain, other: str, metric: Column) -> str:
+    """Return a sentence on the setting's gain over the `other`, with the evidence for it."""
+    pairs, direction = counted(gain.pairs, "pair"), gain.direction(metric)
+    if gain.mean == 0 and not gain.behind:
+        return f"There is no difference from {other} on {pairs}."
+    unit = " points" if metric.is_share else f" {metric.unit}".rstrip()
+    mean, low, high = (metric.number(value, signed=True).rstrip("%") for value in (gain.mean, gain.low, gain.high))
+    if math.isnan(gain.low) or (direction == 0 and gain.low == gain.high):
+        evidence = f"{pairs} cannot show more, so add prompts"
+    else:
+        evidence = f"95% interval {low} to {high}; behind on {gain.behind} of {pairs}"
+    if direction == 0:
+        return f"There is no clear difference from {other}: {mean}{unit} ({evidence})."
+    return f"It {'beats' if direction > 0 else 'loses to'} {other} by {mean[1:]}{unit} ({evidence})."
+
+
+def _against_baseline(row: Row, section: Section) -> str:
+    baseline = row["baseline"]
+    if baseline is None or (baseline == section.reference and row["over_defaults"]):
         return ""
     cost = column_named(matched_cost(section.row(baseline)["role"])).title
     if row["cost_ratio"] > EQUAL_COST:
@@ -73,33 +85,55 @@ def _comparison(row: Row, verdict: str, section: Section) -> str:
         return f"Its baseline, {baseline}, was scored on none of the same prompts."
     dearer = f"{1 / row['cost_ratio']:.2f} times its" if 0 < row["cost_ratio"] < 0.99 else "the same"
     baseline += f" ({dearer} {cost})" if row["cost_ratio"] > 0 else ""
-    if row["gain"] == 0 and not row["behind"]:
-        return f"There is no difference from {baseline} on {counted(row['gain_pairs'], 'pair')}."
-    unit = " points" if metric.is_share else f" {metric.unit}".rstrip()
-    gain, low, high = (metric.number(row[key], signed=True).rstrip("%") for key in ("gain", "gain_low", "gain_high"))
-    pairs = counted(row["gain_pairs"], "pair")
-    if math.isnan(row["gain_low"]) or (verdict == "unclear" and row["gain_low"] == row["gain_high"]):
-        evidence = f"{pairs} cannot show more, so add prompts"
-    else:
-        evidence = f"95% interval {low} to {high}; behind on {row['behind']} of {pairs}"
-    if verdict == "unclear":
-        return f"There is no clear difference from {baseline}: {gain}{unit} ({evidence})."
-    return f"It {'beats' if verdict == 'better' else 'loses to'} {baseline} by {gain[1:]}{unit} ({evidence})."
+    return _difference(row["over_baseline"], baseline, section.metric)
 
 
-def _cautions(row: Row, metric: Column) -> list[str]:
-    said = [f"Worst case: {metric.amount(row['worst_video'][metric.name])} on {case_name(row['worst_video'])}."]
+def _against_defaults(row: Row, section: Section) -> str:
+    if not row["over_defaults"]:
+        return ""
+    return _difference(row["over_defaults"], "the defaults", section.metric)
+
+
+def _course(row: Row, section: Section) -> str:
+    """Return a sentence on how the metric changes over a long video."""
+    metric = section.metric
+    if metric not in section.curved:
+        return ""
+    curve = section.curve(row["setting"], metric).to_numpy()
+    fifth = len(curve) // FIFTHS
+    if fifth < 2:
+        return ""
+    first, last = metric.amount(curve[:fifth].mean()), metric.amount(curve[-fifth:].mean())
+    return f"It is {first} in the first fifth of a video, and {last} in the last."
+
+
+def _worst_case(row: Row, section: Section) -> str:
+    score, ties = section.metric.amount(row["worst_video"][section.metric.name]), row["worst_ties"]
+    if ties == 1:
+        return f"Worst case: {score} on {case_name(row, section)}."
+    if ties == row["pairs"]:
+        return f"All {ties:,} videos score {score}."
+    return (
+        f"Worst case: {score} on {ties:,} of {row['pairs']:,} videos, of which the first is {case_name(row, section)}."
+    )
+
+
+def _cautions(row: Row, section: Section) -> list[str]:
+    said = []
+    if section.metric.name == "psnr" and 0 < row["identical"] < row["pairs"]:
+        said.append(f"The mean counts 100 dB for {counted(row['identical'], 'video')} identical to the reference.")
     if row["shares"].get("motion", 1) < FROZEN:
-        said.append(f"Its videos move only {row['shares']['motion']:.0%} as much as the reference's.")
+        whose = "the reference's" if section.compares else "those of the defaults"
+        said.append(f"Its videos move only {row['shares']['motion']:.0%} as much as {whose}.")
     if row["starved"]:
         said.append(f"It left chunks partly noise in {counted(row['starved'], 'video')}.")
     if row["pairs"] < row["videos"]:
-        said.append(f"{metric.title} scored {row['pairs']} of its {row['videos']} videos.")
+        said.append(f"{section.metric.title} scored {row['pairs']} of its {row['videos']} videos.")
     return said
 
 
 def findings_of(section: Section) -> list[Finding]:
-    """By verdict, and the largest gain first. A baseline gets one only where it is all that there is to judge."""
+    """Return a finding for each method, by verdict and gain. Baselines get one only if there is no method."""
     metric, others = section.metric, [row for row in section.rows if row["role"] != "reference"]
     found = []
     methods = [row for row in others if row["role"] == "method"]
@@ -107,7 +141,8 @@ def findings_of(section: Section) -> list[Finding]:
         verdict = verdict_of(row, metric)
         said = [f"{metric.title} scored none of its videos."]
         if verdict != "failed":
-            said = [_savings(row, metric), _comparison(row, verdict, section), *_cautions(row, metric)]
+            writers = (savings, _course, _against_baseline, _against_defaults, _worst_case)
+            said = [*(write(row, section) for write in writers), *_cautions(row, section)]
         said += [f"{counted(row['failed'], 'video')} failed."] if row["failed"] else []
         found.append(Finding(verdict, row, " ".join(filter(None, said))))
 
@@ -118,22 +153,34 @@ def findings_of(section: Section) -> list[Finding]:
     return sorted(found, key=place)
 
 
-def headline(findings: list[Finding], metric: Column) -> str:
+def _named(findings: list[Finding], verdict: str) -> tuple[str, int]:
+    """Return the settings that have this verdict, as a phrase and as a count."""
+    labels = [finding.row["setting"] for finding in findings if finding.verdict == verdict]
+    names = labels[:NAMED_IN_HEADLINE]
+    if len(labels) > NAMED_IN_HEADLINE:
+        names.append(f"{len(labels) - NAMED_IN_HEADLINE} more")
+    return _listed(names), len(labels)
+
+
+def headline(findings: list[Finding], section: Section) -> str:
+    metric = section.metric
     by = f"By {metric.title}{' (lower is better)' if metric.lower_is_better else ''}"
     verdicts = {finding.verdict for finding in findings}
-    better = [finding.row["setting"] for finding in findings if finding.verdict == "better"]
     if not findings:
-        return "Only the reference was run, so there is nothing to compare."
+        only = "the reference was" if section.compares else "the defaults were"
+        return f"Only {only} run, so there is nothing to compare."
     if verdicts == {"failed"}:
         return f"{metric.title} scored no setting, so there is no conclusion."
     if verdicts <= {"alone", "failed"}:
         return f"{by}, no setting could be held to a plain baseline of equal cost."
-    if not better:
+    names, count = _named(findings, "better")
+    if count == 1:
+        return f"{by}, {names} is worth its cost: it beats the plain way to save as much."
+    if count:
+        return f"{by}, {names} are worth their cost: each beats the plain way to save as much."
+    names, count = _named(findings, "ahead")
+    if count:
+        return f"{by}, {names} {'is' if count == 1 else 'are'} better than the model's defaults."
+    if section.compares or any(finding.row["gain_pairs"] for finding in findings):
         return f"{by}, no setting clearly beats the plain way to save as much."
-    names, more = better[:NAMED_IN_HEADLINE], len(better) - NAMED_IN_HEADLINE
-    names += [f"{more} more"] if more > 0 else []
-    if len(names) == 1:
-        return f"{by}, {names[0]} is worth its cost: it beats the plain way to save as much."
-    return (
-        f"{by}, {', '.join(names[:-1])} and {names[-1]} are worth their cost: each beats the plain way to save as much."
-    )
+    return f"{by}, no setting clearly beats the model's defaults."

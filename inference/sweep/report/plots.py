@@ -1,41 +1,23 @@
 """Quality against cost, with each point named and each method's settings joined."""
 
-import io
 import itertools
 import math
-import re
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
-from matplotlib.transforms import Bbox
 
 from inference.sweep.report.columns import Column
 from inference.sweep.report.curves import Curve, curves_of
-from inference.sweep.report.section import Section
+from inference.sweep.report.figures import COLOURS, FONT_SIZE, GREY, INK, LEGEND_LINE, PANEL_HEIGHT, PANEL_WIDTH, tidy
+from inference.sweep.report.placing import Point, name_points
+from inference.sweep.report.section import Row, Section
 
-INK, GREY, GRID = "#1c2330", "#5f6b7d", "#e3e7ee"
-COLOURS = ("#2456c9", "#c2410c", "#0f766e", "#9333b8", "#be185d", "#4d7c0f", "#0e7490", "#92660a")
-"""With the three above, the page's style sheet has a variable for each, for its dark theme."""
-MARKERS, PLAIN_MARKERS = "o^vPX", "sDp"
-PANEL_WIDTH, PANEL_HEIGHT, LEGEND_LINE = 5.2, 3.7, 0.18
-FONT_SIZE = 9
-DIRECTIONS = ((1, 1), (1, -1), (-1, 1), (-1, -1), (1, 0), (-1, 0), (0, 1), (0, -1))
-REACHES = ((5, False), (16, False), (5, True), (16, True), (30, False), (30, True))
-"""How far from its point a name is tried, in points, and whether it may lie on a curve. A line joins far ones."""
-
-
-def _style() -> Any:
-    """Users' text is never mathematics, and stays text in an SVG. Publishers refuse Type 3 fonts."""
-    style = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "pdf.fonttype": 42}
-    colours = dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK)
-    return matplotlib.rc_context(style | colours | {"font.size": FONT_SIZE, "svg.hashsalt": "magiflow"})  # type: ignore[arg-type]
+MARKERS, PLAIN_MARKERS = "oPXh", "sDp"
+"""None is a triangle, which could be taken for the arrowhead of an interval."""
 
 
 def _drawn(section: Section, cost: Column) -> list[Curve]:
@@ -60,40 +42,54 @@ def _scale(axes: Axes, section: Section, cost: Column, scores: Sequence[float]) 
         axes.set_ylim(-0.1, 1.12)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif scores:  # an interval from a few pairs can be far wider than the means' range
-        (low, high), room = axes.get_ylim(), 0.3 * float(np.ptp(scores)) or 0.1 * abs(scores[0]) or 1
-        axes.set_ylim(max(low, min(scores) - room), min(high, max(scores) + room))
+        room = 0.3 * float(np.ptp(scores)) or 0.1 * abs(scores[0]) or 1
+        axes.set_ylim(min(scores) - room, max(scores) + room)
     axes.set_ylabel(f"{metric.heading}, {'lower' if metric.lower_is_better else 'higher'} is better")
     axes.set_xlabel(cost.heading)
-    axes.grid(color=GRID)
-    axes.set_axisbelow(True)
-    axes.tick_params(which="both", length=0)
-    axes.spines[:].set_visible(False)
+    tidy(axes)
 
 
-def _draw(axes: Axes, section: Section, cost: Column) -> list[tuple[str, float, float, str]]:
-    """Returns each point's name, place and colour."""
-    metric, names = section.metric.name, []
+def _draw_interval(axes: Axes, row: Row, x: float, colour: str, is_share: bool) -> None:
+    """Draw the 95% interval of the row's mean. An arrowhead marks an end that lies outside the plot."""
+    low, high = row["low"], row["high"]
+    if math.isnan(low):
+        return
+    if is_share:
+        low, high = max(low, 0), min(high, 1)
+    bottom, top = axes.get_ylim()
+    axes.vlines(x, max(low, bottom), min(high, top), color=colour, alpha=0.25, linewidth=1.2)
+    for is_cut, edge, arrowhead in ((low < bottom, bottom, "v"), (high > top, top, "^")):
+        if is_cut:
+            axes.scatter(x, edge, 18, colour, marker=arrowhead, alpha=0.6, linewidths=0, clip_on=False, gid="cut")
+
+
+def _draw(axes: Axes, section: Section, cost: Column) -> list[Point]:
+    """Draw one panel, and return the points that are to be named."""
+    metric, names, intervals = section.metric.name, [], []
     styles = zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS))
     plain_styles = zip(itertools.repeat(GREY), itertools.cycle(PLAIN_MARKERS))
     lines, labels = [], []
     for curve in _drawn(section, cost):
         colour, marker = next(plain_styles if curve.is_plain else styles)
-        x, y, low, high = ([row[key] for _, row in curve.points] for key in (cost.name, metric, "low", "high"))
-        axes.vlines(x, low, high, color=colour, alpha=0.25, linewidth=1.2)
+        x, y = ([row[key] for _, row in curve.points] for key in (cost.name, metric))
+        intervals += [(row, colour) for _, row in curve.points]
         dashes, face = ("--", "none") if curve.is_plain else ("-", colour)
         (line,) = axes.plot(x, y, color=colour, marker=marker, mfc=face, linestyle=dashes, linewidth=1.3, ms=6.5)
-        names += [(name, row[cost.name], row[metric], colour) for name, row in curve.points]
+        names += [Point(name, row[cost.name], row[metric], colour) for name, row in curve.points]
         if len(x) > 1 or curve.name != curve.points[0][0]:
             lines.append(line)
             labels.append("plain: " * curve.is_plain + curve.name)
     for row in section.rows:
         if row["role"] == "reference" and not math.isnan(row[cost.name] + row[metric]):
             lines.append(axes.axvline(row[cost.name], color=INK, linestyle=":", linewidth=1.2))
-            labels.append("the reference's cost")
+            labels.append(f"the cost of {section.standard}")
             if not section.metric.compares:
                 axes.plot(row[cost.name], row[metric], color=INK, marker="*", ms=11)
-                names.append(("reference", row[cost.name], row[metric], INK))
-    _scale(axes, section, cost, [y for _, _, y, _ in names])
+                names.append(Point("reference" if section.compares else "defaults", row[cost.name], row[metric], INK))
+                intervals.append((row, INK))
+    _scale(axes, section, cost, [point.y for point in names])
+    for row, colour in intervals:
+        _draw_interval(axes, row, row[cost.name], colour, section.metric.is_share)
     columns = 1 if max(map(len, labels), default=0) > 28 else 2
     axes.legend(
         lines, labels, loc="upper left", bbox_to_anchor=(0, -0.18), borderaxespad=0, ncols=columns, frameon=False
@@ -101,41 +97,8 @@ def _draw(axes: Axes, section: Section, cost: Column) -> list[tuple[str, float, 
     return names
 
 
-def _name_points(axes: Axes, names: Sequence[tuple[str, float, float, str]]) -> None:
-    """Each name takes the nearest place where it hides no point and no other name. With none, it is left out."""
-    pixels, frame = axes.figure.dpi / 72, axes.get_window_extent()
-    centres = [axes.transData.transform((x, y)) for _, x, y, _ in names]
-    taken = [Bbox([centre - 4 * pixels, centre + 4 * pixels]) for centre in centres]
-    paths = [axes.transData.transform(line.get_xydata()) for line in axes.lines if line.get_marker() != "None"]
-    steps = [np.linspace(*ends, 30) for path in paths for ends in itertools.pairwise(path)]
-    lines = np.concatenate([np.empty((0, 2)), *steps])
-    for (name, x, y, colour), centre in zip(names, centres, strict=True):
-        probe = axes.text(x, y, name, size=FONT_SIZE - 0.5)
-        size = np.array(probe.get_window_extent().size)
-        probe.remove()
-        for (distance, may_cross), direction in itertools.product(REACHES, np.array(DIRECTIONS)):
-            corner = centre + direction * distance * pixels + (direction - 1) * size / 2
-            box = Bbox([corner, corner + size])
-            fits = frame.contains(*box.p0) and frame.contains(*box.p1) and (may_cross or not box.count_contains(lines))
-            if fits and not box.count_overlaps(taken):
-                taken.append(box.padded(pixels))
-                line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0, "shrinkB": 4}
-                axes.annotate(
-                    name,
-                    (x, y),
-                    tuple((corner + size / 2 - centre) / pixels),
-                    textcoords="offset points",
-                    ha="center",
-                    va="center",
-                    color=colour,
-                    size=FONT_SIZE - 0.5,
-                    arrowprops=line if distance > REACHES[0][0] else None,
-                )
-                break
-
-
-def _figure(panels: Sequence[Sequence[tuple[Section, Column]]]) -> Figure:
-    """Laid out by hand, in inches: names are placed in pixels, so nothing may move afterwards."""
+def cost_figure(panels: Sequence[Sequence[tuple[Section, Column]]]) -> Figure:
+    """Return a figure with these rows of panels. Names are placed in pixels, so it is laid out by hand, in inches."""
     heights = [
         PANEL_HEIGHT
         + LEGEND_LINE
@@ -151,37 +114,9 @@ def _figure(panels: Sequence[Sequence[tuple[Section, Column]]]) -> Figure:
             axes = figure.add_axes((box[0] / width, box[1] / height, box[2] / width, box[3] / height))
             if len(panels) > 1:
                 axes.set_title(f"Against {section.reference}"[:70], loc="left", size=FONT_SIZE)
-            _name_points(axes, _draw(axes, section, cost))
+            name_points(axes, _draw(axes, section, cost))
     return figure
-
-
-def _saved(figure: Figure, image_format: str, **options: Any) -> bytes:
-    figure.savefig(data := io.BytesIO(), format=image_format, dpi=150, bbox_inches="tight", **options)
-    return data.getvalue()
 
 
 def can_plot(section: Section) -> bool:
     return any(row["pairs"] for row in section.rows)
-
-
-def plot_files(sections: Sequence[Section]) -> dict[str, bytes]:
-    """By suffix, one figure with a row of panels for each section."""
-    with _style(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = _figure([[(section, cost) for cost in section.costs] for section in sections])
-        return {suffix: _saved(figure, suffix) for suffix in ("png", "svg", "pdf")}
-
-
-def inline_plot(section: Section, cost: Column) -> str:
-    """One panel as an `<svg>` element, whose colours follow the page's theme."""
-    with _style(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        svg = _saved(
-            _figure([[(section, cost)]]),
-            "svg",
-            transparent=True,
-            metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
-        ).decode()
-    variables = {INK: "ink", GREY: "soft", GRID: "line"} | {colour: f"c{i}" for i, colour in enumerate(COLOURS)}
-    svg = re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
-    return re.sub(r"(?<=: )#[0-9a-f]{6}", lambda found: f"var(--{variables.get(found[0], 'ink')})", svg)

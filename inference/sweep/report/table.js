@@ -1,31 +1,33 @@
-// Sorting the tables of settings, and copying a row's command.
+// Sorting the tables of settings.
 
-function sortBy(name, order) {
-  for (const table of document.querySelectorAll(".summary")) {
-    const headings = [...table.tHead.rows[0].cells];
-    const column = headings.findIndex((heading) => heading.dataset.name === name);
-    if (column < 0) continue;
-    for (const heading of headings) heading.removeAttribute("aria-sort");
-    headings[column].setAttribute("aria-sort", order);
-    const sign = order === "ascending" ? 1 : -1;
-    const rows = [...table.tBodies[0].rows].sort((...pair) => {
+// Without a column of that name, the rows go back to the order in which they were written.
+function sortTable(table, name, order) {
+  const body = table.tBodies[0];
+  const rows = [...(table.writtenRows ??= [...body.rows])];
+  const headings = [...table.tHead.rows[0].cells];
+  const column = headings.findIndex((heading) => heading.dataset.name === name);
+  for (const heading of headings) heading.removeAttribute("aria-sort");
+  if (column >= 0) {
+    const sign = order === "descending" ? -1 : 1;
+    headings[column].setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+    rows.sort((...pair) => {
       const [a, b] = pair.map((row) => row.cells[column].dataset.value);
       if (!a || !b) return !a - !b; // what was not measured goes last
       return sign * (column ? a - b : a.localeCompare(b, "en", { numeric: true }));
     });
-    table.tBodies[0].append(...rows);
   }
+  body.append(...rows);
+}
+
+function sortTables(name, order) {
+  for (const table of document.querySelectorAll(".summary")) sortTable(table, name, order);
 }
 
 for (const heading of document.querySelectorAll(".summary thead th")) {
   heading.onclick = () => {
     const flipped = { ascending: "descending", descending: "ascending" }[heading.getAttribute("aria-sort")];
     const [sort, order] = [heading.dataset.name, flipped ?? heading.dataset.first];
-    sortBy(sort, order);
-    address.write({ sort, order });
+    sortTables(sort, order);
+    address.write({ at: heading.closest("table").dataset.at, sort, order });
   };
 }
-for (const button of document.querySelectorAll(".summary .copy")) {
-  button.onclick = () => copy(player.command(button.closest("tr").dataset.id), button);
-}
-sortBy(address.read().sort, address.read().order === "descending" ? "descending" : "ascending");

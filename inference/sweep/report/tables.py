@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from inference.sweep.report.advice import advice_of
 from inference.sweep.report.columns import MISSING, SPEED_UP, Column, column_named
 from inference.sweep.report.findings import VERDICTS, counted, findings_of, headline
 from inference.sweep.report.section import Row, Section
@@ -82,8 +83,10 @@ def markdown(sections: Sequence[Section]) -> str:
         lines += [
             f"## Against {_markdown(section.reference)}",
             "",
-            f"**{_markdown(headline(findings, section.metric))}**",
+            f"**{_markdown(headline(findings, section))}**",
         ]
+        for advice in advice_of(section):
+            lines += ["", _markdown(advice.sentence)]
         for verdict, group in itertools.groupby(findings, lambda finding: finding.verdict):
             lines += ["", f"{VERDICTS[verdict]}:", ""]
             lines += [f"- **{_markdown(each.row['setting'])}**: {_markdown(each.text)}" for each in group]
@@ -143,16 +146,19 @@ def latex(sections: Sequence[Section]) -> str:
 
 
 def terminal(sections: Sequence[Section]) -> str:
-    """The table, and then the conclusion, so that it is what stays on the screen."""
-    parts, wrapper = (
-        [],
-        textwrap.TextWrapper(TERMINAL_WIDTH, "  ", "    ", break_long_words=False, break_on_hyphens=False),
-    )
-    for section in sections:
+    """Return the table, the conclusion, and last the advice, so that it is what stays on the screen."""
+    parts = []
+    flush = textwrap.TextWrapper(TERMINAL_WIDTH, break_long_words=False, break_on_hyphens=False)
+    indented = textwrap.TextWrapper(TERMINAL_WIDTH, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    for number, section in enumerate(sections, start=1):
+        if len(sections) > 1:
+            parts.append(f"Section {number} of {len(sections)}, against {section.reference}")
         table, findings = table_of(section), findings_of(section)
         cells = pd.DataFrame(table.rows, columns=table.headings).set_index("Setting").rename_axis(None)
-        parts += [cells.to_string(), textwrap.fill(headline(findings, section.metric), TERMINAL_WIDTH)]
+        parts += [cells.to_string(), flush.fill(headline(findings, section))]
         for verdict, group in itertools.groupby(findings, lambda finding: finding.verdict):
-            texts = [wrapper.fill(f"{each.row['setting']}: {each.text}") for each in group]
+            texts = [indented.fill(f"{each.row['setting']}: {each.text}") for each in group]
             parts.append("\n".join([f"{VERDICTS[verdict]}:", *texts]))
+        if advice := advice_of(section):
+            parts.append("\n".join(flush.fill(each.sentence) for each in advice))
     return "\n\n".join(parts).translate(_PLAIN)

@@ -1,138 +1,31 @@
 """The report, driven in headless Chromium."""
 
-import functools
-import http.server
 import io
 import shlex
 import shutil
-import sys
-import threading
-import types
 
 import imageio.v3 as iio
 import numpy as np
 import pytest
+from PIL import Image
 
 from inference.cli.main import main
 from inference.evaluation.metrics import psnr
-from inference.media.writer import encode_mp4
-from inference.sweep import grid, load_results, summarise
-from inference.sweep.report import outputs
-from tests.sweep.written import AWKWARD_LABEL, PROMPTS, write_sweep
+from inference.sweep import load_results, summarise
+from tests.sweep.browser.pages import (
+    AWKWARD,
+    FRAMES_SHOWN,
+    LEVELS,
+    column,
+    labels,
+    numbered_video,
+    reported,
+    settled,
+)
+from tests.sweep.written import AWKWARD_LABEL, LINES, PROMPTS, Line, write_sweep
 
-playwright = pytest.importorskip("playwright.sync_api", reason="needs the extra browser, and Chromium")
-expect, CHROMIUM = playwright.expect, shutil.which("chromium")
-pytestmark = [
-    pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
-    pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning"),
-]
-
-AWKWARD = "a 'red' \"circle\" $HOME `id` 5%_x <b>moves</b> </script> right"
-SMALL = ("num_inference_steps=8", "device=cpu")
-LEVELS = 5
-"""In the numbered videos, frame n is a grey of 5 n."""
-FRAMES_SHOWN = f"""[...document.querySelectorAll("canvas")].map(
-    (canvas) => Math.round(canvas.getContext("2d").getImageData(8, 8, 1, 1).data[1] / {LEVELS}))"""
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _quickly():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grid, "compose", functools.cache(grid.compose))
-        patch.setattr(outputs, "plot_files", lambda *args: {})
-        yield
-
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    return tmp_path_factory.mktemp("pages")
-
-
-@pytest.fixture(scope="module")
-def server(home):
-    """As `python -m http.server`, which has no Range requests."""
-
-    class Quiet(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *args):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=home)) as served:
-        threading.Thread(target=served.serve_forever).start()
-        yield f"http://127.0.0.1:{served.server_port}"
-        served.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def visit(browser, server, home):
-    """Opens a folder's page. It may raise no error, and ask for nothing outside the folder."""
-    problems, contexts = [], []
-
-    def visit(folder, served=True, width=1280, theme="light"):
-        base = f"{server}/{folder.name}/" if served else f"{folder.as_uri()}/"
-        contexts.append(browser.new_context(viewport={"width": width, "height": 800}, color_scheme=theme))
-        contexts[-1].grant_permissions(["clipboard-read", "clipboard-write"])
-        page = contexts[-1].new_page()
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda sent: sent.url.startswith((base, "blob:", "data:")) or problems.append(sent.url))
-        page.goto(f"{base}report.html")
-        return settled(page)
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert problems == []
-
-
-def settled(page):
-    page.wait_for_selector("#panes[aria-busy=false]")
-    return page
-
-
-def column(page, title):
-    return page.locator(f'.summary td[data-title="{title}"] .value').all_inner_texts()
-
-
-def labels(page):
-    return page.locator(".summary tbody th code").all_inner_texts()
-
-
-@pytest.fixture(scope="module")
-def numbered(home):
-    frames = np.broadcast_to(LEVELS * np.arange(48, dtype=np.uint8)[:, None, None, None], (48, 180, 640, 3))
-    assert main(["report", str(write_sweep(home / "numbered", video=encode_mp4(frames, 24)))]) == 0
-    return home / "numbered"
-
-
-@pytest.fixture(scope="module")
-def reuse(home):
-    """Its user's metric fails on one video."""
-
-    def fussy(frames, reference, prompt):
-        if prompt == AWKWARD and (frames != reference).any() and not failed:
-            failed.append(prompt)
-            raise RuntimeError("<b>no light</b>")
-        return 1
-
-    failed = []
-    (home / "prompts.txt").write_text(f"a blue square moves up\n{AWKWARD}")
-    arguments = ["--prompts", str(home / "prompts.txt"), "-o", str(home / "reuse"), "--metric", "mine.fussy"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "mine", types.SimpleNamespace(fussy=fussy))
-        assert main(["sweep", *arguments, *SMALL, "num_frames=16", "reuse=forecast", "reuse.plan=[1,1,1,1]"]) == 2
-    return home / "reuse"
-
-
-@pytest.fixture(scope="module")
-def kv(home):
-    assert main(["sweep", "--recall", "1", "-o", str(home / "kv"), *SMALL, "kv=novelty"]) == 0
-    return home / "kv"
+expect = pytest.importorskip("playwright.sync_api", reason="needs the extra browser, and Chromium").expect
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning")]
 
 
 def test_a_reuse_sweep_opens_with_its_conclusion_and_numbers(visit, reuse):
@@ -180,7 +73,9 @@ def test_a_kv_sweep_shows_recall_bytes_seconds_and_kept_tokens(visit, kv):
     expect(page.locator(".plot")).to_contain_text(["KV bytes", "Latency (s)"])
     expect(page.locator("#terms")).to_contain_text("As much history as the model itself looks back on")
     page.wait_for_function("[...document.querySelectorAll('#kept img')].filter((img) => img.naturalWidth).length == 2")
-    expect(page.locator("#where")).to_contain_text("given frame 1 of")
+    expect(page.locator("#where")).to_have_text("frame 1 of 8 · chunk 1 of 1")
+    page.click("#back")
+    expect(page.locator("#where")).to_contain_text("given frame")
     page.click("#worst")
     expect(page.locator("#where")).to_contain_text("of 8 · chunk 1 of 1")
 
@@ -188,7 +83,7 @@ def test_a_kv_sweep_shows_recall_bytes_seconds_and_kept_tokens(visit, kv):
 @pytest.mark.parametrize("served", [True, False])
 def test_the_keyboard_steps_by_one_frame_and_finds_the_worst(visit, numbered, served):
     page = visit(numbered, served)
-    page.locator(".conclusion a").first.press("Enter")
+    page.locator(".verdict a").first.press("Enter")
     expect(page.locator("#prompt")).to_have_text(PROMPTS[2])
     for key, frame, chunk in [("w", 30, 4), ("ArrowRight", 31, 4), ("ArrowRight", 32, 5), ("ArrowLeft", 31, 4)]:
         page.keyboard.press(key)
@@ -258,7 +153,7 @@ def test_the_table_sorts_and_the_address_keeps_the_selection(visit, numbered):
     assert page.evaluate(FRAMES_SHOWN) == [30, 30, 30]
 
 
-@pytest.mark.parametrize("name", ["reuse", "kv", "numbered"])
+@pytest.mark.parametrize("name", ["reuse", "kv", "numbered", "long"])
 def test_a_dark_phone_shows_every_number_and_picture(visit, request, name):
     page = visit(request.getfixturevalue(name), width=390, theme="dark")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
@@ -267,3 +162,107 @@ def test_a_dark_phone_shows_every_number_and_picture(visit, request, name):
     style = "(each, name) => Number(getComputedStyle(each)[name].match(/\\d+/)[0])"
     assert page.eval_on_selector("body", style, "backgroundColor") < 40
     assert page.eval_on_selector(".plot text", style, "fill") > 200
+
+
+def test_curves_are_drawn_with_the_change_of_prompt_and_no_comparison_is_offered(visit, long):
+    page = visit(long)
+    expect(page.locator(".curve").first).to_contain_text("a change of prompt")
+    page.select_option("#setting", label="sinks=0")
+    expect(page.locator("#difference")).to_be_hidden()
+    expect(page.locator("#worst")).to_be_hidden()
+    expect(settled(page).locator("#prompt")).to_have_text(f"Prompt 1 of 2: {PROMPTS[1]}")
+    heights = page.eval_on_selector("polyline.own", "(line) => [...line.points].map((point) => point.y)")
+    assert (heights[0] - np.array(heights)) / (heights[0] - heights[1]) == pytest.approx([0, 1, 2, 4, 5], abs=0.01)
+
+    mark = page.locator("#chart .change")
+    mark.scroll_into_view_if_needed()
+    box = mark.bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2 + 3, box["y"] + 20)
+    expect(page.locator("#where")).to_have_text("frame 17 of 48 · chunk 3 of 6")
+    expect(page.locator("#prompt")).to_have_text("Prompt 2 of 2: then <i>night</i>")
+    expect(page.locator(".key.own")).to_have_text("sinks=0: 4")
+    page.locator("#curves").get_by_text("Motion").click()
+    page.reload()
+    expect(page.locator(".key.own")).to_have_text("sinks=0: 1 px")
+
+
+def test_a_continued_clip_loops_on_its_generated_frames(visit, home):
+    page = visit(reported(write_sweep(home / "continued", LINES[:1], ["a"], numbered_video(60, 64))))
+    assert page.evaluate(FRAMES_SHOWN) == [12]
+    page.locator("#position").fill("46")
+    page.click("#play")
+    seen = page.evaluate("""async () => {
+        const seen = new Set();
+        while (seen.size < 6) {
+            await new Promise(requestAnimationFrame);
+            seen.add(document.getElementById("position").valueAsNumber);
+        }
+        return [...seen];
+    }""")
+    assert min(seen) >= 0
+
+
+def test_a_rows_command_is_of_its_own_worst_video(visit, numbered):
+    page = visit(numbered)
+    page.select_option("#case", index=5)
+    button = page.locator(".summary tr", has_text="preset=poor").locator(".copy")
+    button.click()
+    expect(button).to_have_text("Copied: “snow”, seed 0")
+    assert page.evaluate("navigator.clipboard.readText()") == "magiflow generate snow seed=0 preset=poor"
+
+
+def test_tied_videos_have_the_same_worst_in_the_sentence_and_the_list(visit, home):
+    lines = [Line("", "reference"), Line("kv=a", scores={"recall": [1, 1, 1, 0, 0, 0]})]
+    page = visit(reported(write_sweep(home / "tied", lines)))
+    expect(page.locator(".verdict li")).to_contain_text("0% on 3 of 6 videos, of which the first is “hail”, seed 0.")
+    names = [text.partition(" · ")[0] for text in page.locator("#case option").all_text_contents()]
+    assert names[:3] == ["“hail”", "“sleet”", "“snow”"]
+
+
+def test_while_videos_load_nothing_of_the_last_prompt_stays(visit, numbered):
+    page, held = visit(numbered), []
+    page.route("**/*.mp4", lambda route: held.append(route))
+    page.select_option("#setting", label="preset=poor")
+    expect(page.locator(".own .message")).to_have_text("Loading…")
+    expect(page.locator(".key.own")).to_contain_text("preset=poor")
+    page.unroute_all(behavior="ignoreErrors")
+    page.select_option("#setting", label="preset=good")
+    assert settled(page).evaluate(FRAMES_SHOWN) == [0, 0, 0]
+
+
+def test_a_lost_network_is_not_blamed_on_the_sweep(visit, numbered):
+    page = visit(numbered)
+    page.context.set_offline(True)
+    page.select_option("#case", index=2)
+    expect(page.locator(".own .message")).to_contain_text("Check the connection")
+    assert "sweep" not in page.inner_text("#panes")
+    page.context.set_offline(False)
+    page.click("#retry")
+    expect(page.locator(".own canvas")).to_be_visible()
+    expect(page.locator("#retry")).to_be_hidden()
+
+
+BROKEN_WORDS = """(all) => all.flatMap((each) => [...each.childNodes]).filter((node) => node.data).flatMap((node) =>
+    [...node.data.matchAll(/\\w+/g)].filter((word) => {
+        const range = new Range();
+        range.setStart(node, word.index);
+        range.setEnd(node, word.index + word[0].length);
+        return range.getClientRects().length > 1;
+    }).map((word) => word[0]))"""
+
+
+def test_a_phone_shows_whole_names_and_the_newest_kept_tokens(visit, home):
+    label = "kv=importance model.sampler.noise2clean_kvrange=5 num_inference_steps=16 kv.budget=0.25"
+    lines = [LINES[0], Line(label, baseline="num_inference_steps=8"), Line("num_inference_steps=8", "fewer steps")]
+    prompts = [f"{'a very long opening ' * 6}and then {ending}" for ending in ("a fox", "a cat")]
+    folder = write_sweep(home / "phone", lines, prompts, numbered_video(48, 180))
+    for video in folder.glob("videos/*/*.mp4"):
+        Image.new("RGB", (4000, 130)).save(video.with_suffix(".png"))
+    page = visit(reported(folder), width=390)
+    assert page.eval_on_selector_all("figcaption code, .summary code, .over, .menu span", BROKEN_WORDS) == []
+    expect(page.locator("#setting-shown")).to_have_text(label)
+    assert page.eval_on_selector("#setting-shown", "(text) => text.getBoundingClientRect().right") < 390
+    assert ["fox" in text for text in page.locator("#case option").all_text_contents()] == [False, True]
+    page.wait_for_function("document.querySelector('#kept img').width > 1000")
+    assert 300 < page.eval_on_selector("#kept img", "(picture) => picture.getBoundingClientRect().right") < 390
+    assert page.evaluate("document.documentElement.scrollWidth") == 390

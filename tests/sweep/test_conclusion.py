@@ -1,0 +1,161 @@
+"""What the report advises, and how it draws and names things."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.path import Path as Segment
+from matplotlib.text import Text
+
+from inference.cli.main import main
+from inference.errors import InputError
+from inference.sweep import load_results
+from inference.sweep.folder import Folder
+from inference.sweep.report.advice import advice_of
+from inference.sweep.report.findings import findings_of, headline
+from inference.sweep.report.names import short_names
+from inference.sweep.report.over_time import time_figure
+from inference.sweep.report.page import page
+from inference.sweep.report.placing import Point, name_points
+from inference.sweep.report.plots import cost_figure
+from inference.sweep.report.section import Choice, sections_of
+from inference.sweep.report.tables import markdown, terminal
+from tests.sweep.written import AWKWARD_LABEL, LINES, Line, write_long_sweep, write_sweep
+
+
+def section_of(root, **choice):
+    (section,) = sections_of(load_results(root), Folder(root).entries(), Choice(**choice))
+    return section
+
+
+def taken(section):
+    return [advice.row["setting"] for advice in advice_of(section)]
+
+
+def test_the_advice_names_the_best_and_the_cheapest_everywhere(tmp_path, no_plots):
+    section = section_of(write_sweep(tmp_path))
+    assert taken(section) == ["preset=good", AWKWARD_LABEL]
+    best = "For the best quality short of the reference, take preset=good. PSNR is 35.5 dB, for 25% of the FLOPs"
+    shown = BeautifulSoup(page(Folder(tmp_path), [section]), "html.parser").find(class_="advice").text
+    assert [best in text for text in (shown, terminal([section]), markdown([section]))] == [True] * 3
+    assert advice_of(section)[1].aim == "the least cost in FLOPs"
+
+
+def test_the_plain_baseline_is_advised_over_a_method_that_loses_to_it_or_freezes(tmp_path):
+    loser = Line("preset=poor", baseline="steps=4", scores={"psnr": [20, 22, 21, 19, 20, 21], "flops": 1e12})
+    frozen = Line("preset=still", scores={"psnr": 40, "flops": 1e12, "motion": 0.1})
+    section = section_of(write_sweep(tmp_path, [LINES[0], loser, frozen, Line("steps=4", "fewer steps")]))
+    (advice,) = advice_of(section)
+    assert advice.sentence.startswith(
+        "For the best quality short of the reference and the least cost in FLOPs, take steps=4."
+    )
+
+
+def test_the_reference_is_advised_if_nothing_saves(tmp_path):
+    lines = [LINES[0], Line("attention=slow", scores={"flops": 8e12, "seconds": 7.9})]
+    assert taken(section_of(write_sweep(tmp_path, lines, ["a"]))) == ["exact"]
+
+
+def test_a_setting_without_recall_is_neither_unbeaten_nor_advised(tmp_path):
+    lines = [
+        Line("kv=full", "reference", scores={"recall": 1, "kv_bytes_peak": 9000}),
+        Line("kv=large", scores={"recall": 1, "kv_bytes_peak": 4000}),
+        Line("kv=small", scores={"recall": [1, 1, 0, 1, 0, 1], "kv_bytes_peak": 2000}),
+        Line("kv=chance", scores={"recall": [0, 0, 0, 1, 0, 0], "kv_bytes_peak": 1500}),
+        Line("kv=native", "native", scores={"recall": 0}),
+    ]
+    section = section_of(write_sweep(tmp_path, lines))
+    assert [row["setting"] for row in section.rows if row["unbeaten"]] == ["kv=large", "kv=small"]
+    assert taken(section) == ["kv=large", "kv=small"]
+    assert advice_of(section)[0].reason.endswith("Its lead over kv=small is not clear.")
+    assert "All 6 videos score 100%." in findings_of(section)[0].text
+
+
+def test_identical_videos_are_left_out_of_the_table_by_chunk(tmp_path, no_plots):
+    lines = [LINES[0], Line("preset=a", scores={"psnr": [100, 30, 20]}), Line("preset=b", scores={"psnr": 100})]
+    section = section_of(write_sweep(tmp_path, lines, ["a", "b", "c"]))
+    rows = BeautifulSoup(page(Folder(tmp_path), [section]), "html.parser").select(".heat tbody tr")
+    assert [row.td.text for row in rows] == ["25.0 1 identical", "identical"]
+    assert "The mean counts 100 dB for 1 video identical" in " ".join(terminal([section]).split())
+
+
+def test_without_a_reference_settings_are_judged_against_the_defaults(tmp_path):
+    section = section_of(write_long_sweep(tmp_path))
+    ahead, behind = findings = findings_of(section)
+    title = "By Colour shift (lower is better), sinks=6 is better than the model's defaults."
+    assert headline(findings, section) == title
+    assert (ahead.verdict, behind.verdict) == ("ahead", "behind")
+    assert "It loses to the defaults by 1.8 (95% interval +1.0 to +2.6; behind on 6 of 6 pairs)." in behind.text
+    assert taken(section) == ["sinks=6", "defaults"]
+    with pytest.raises(InputError, match="sharpness_ratio"):
+        section_of(tmp_path, metric="sharpness_ratio")
+
+
+def test_curves_are_drawn_by_the_second_with_the_change_of_prompt(tmp_path):
+    section = section_of(write_long_sweep(tmp_path))
+    assert [column.name for column in section.curved] == ["colour_shift", "motion"]
+    (axes,) = time_figure([(section, section.metric)]).axes
+    labels = [text.get_text() for text in axes.get_legend().texts]
+    lines = dict(zip(labels, axes.lines, strict=True))
+    assert labels == ["defaults", "sinks=6", "sinks=0", "a change of prompt"]
+    assert list(lines["sinks=0"].get_ydata()) == [0, 2, 4, 8, 10]
+    assert 24 * lines["sinks=0"].get_xdata() == pytest.approx([4, 12, 20, 36, 44])
+    assert lines["a change of prompt"].get_xdata()[0] == 16 / 24
+
+
+def test_an_interval_that_leaves_the_plot_has_arrowheads(tmp_path):
+    lines = [
+        LINES[0],
+        Line("preset=wide", scores={"psnr": [20, 40]}),
+        Line("preset=b", scores={"psnr": 33, "flops": 1e12}),
+    ]
+    section = section_of(write_sweep(tmp_path, lines, ["a", "b"]))
+    (axes,) = cost_figure([[(section, section.costs[0])]]).axes
+    marks = [tuple(each.get_offsets()[0]) for each in axes.collections if each.get_gid() == "cut"]
+    assert marks == [(2e12, edge) for edge in axes.get_ylim()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_name_is_nearest_its_own_point_or_joined_to_it_by_a_line_that_crosses_no_other(seed):
+    figure = Figure((5, 3))
+    FigureCanvasAgg(figure)
+    axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1))
+    places = np.random.default_rng(seed).uniform(0.4, 0.6, (7, 2))
+    name_points(axes, [Point(f"setting {index}", x, y, "black") for index, (x, y) in enumerate(places)])
+    figure.canvas.draw()
+    assert len(axes.texts) >= 6
+    centres, joins = axes.transData.transform(places), []
+    for text in axes.texts:
+        box, own = Text.get_window_extent(text), int(text.get_text()[-1])
+        ends = np.clip(centres, box.p0, box.p1)
+        if text.arrowprops:
+            joins.append(Segment([centres[own] + 0.3 * (ends[own] - centres[own]), ends[own]]))
+        else:
+            assert np.linalg.norm(centres[np.linalg.norm(ends - centres, axis=1).argmin()] - centres[own]) < 6
+    assert not any(one.intersects_path(other, filled=False) for one, other in itertools.combinations(joins, 2))
+
+
+def test_short_names_keep_what_tells_prompts_apart():
+    opening = "a slow pan over a quiet harbour at dawn, with gulls and fishing boats, and then "
+    names = short_names([f"{opening}rain", f"{opening}snow", "a fox", "雪" * 200])
+    assert names[f"{opening}rain"].startswith("a slow pan over")
+    assert [names[f"{opening}{end}"][-4:] for end in ("rain", "snow")] == ["rain", "snow"]
+    assert (names["a fox"], names["雪" * 200]) == ("a fox", "雪" * 70 + "…")
+    alike = [f"{first} {opening}{opening}{last}"[2:] + first for first in "ab" for last in "cd"]
+    assert len(set(short_names(alike).values())) == 4
+
+
+def test_a_released_folder_with_seconds_as_its_length_opens(tmp_path, no_plots, capsys):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data/released/sweep-seconds", tmp_path / "runs")
+    assert main(["report", str(folder)]) == 0
+    assert "kv=window" in capsys.readouterr().out
+    table, stored = pd.read_csv(folder / "results.csv"), Folder(folder)
+    latencies = [result["values"]["seconds"] for entry in stored.entries() for result in stored.results(entry["id"])]
+    assert list(table["config.seconds"]) == [0.33] * 3
+    assert list(table["seconds"]) == pytest.approx(latencies)
