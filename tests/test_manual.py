@@ -29,6 +29,11 @@ def _clone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def test_the_manual_without_its_results_is_under_16_000_words():
+    words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in PAGES}
+    assert sum(words.values()) < 16_000, words
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
