@@ -153,6 +153,12 @@ class Job:
         return self.output_type not in ("stream", "latent")
 
     @property
+    def overlaps_decoding(self) -> bool:
+        """Whether a chunk is decoded while the next is denoised. With several in flight, steps are too long for it."""
+        one_at_a_time = self.settings.geometry.chunks_in_flight == 1
+        return self.on_gpu and not self.shares_memory and self.ranks == 1 and one_at_a_time
+
+    @property
     def sees_all(self) -> bool:
         return self.kv.sees_all
 

@@ -84,6 +84,8 @@ class CodecFootprint(NamedTuple):
     """The part of `flops` that is attention."""
     spared_by_fusing: int = 0
     """The bytes of memory traffic that compiling spares in each chunk."""
+    traffic: int = 0
+    """The bytes that decoding a chunk moves outside its products, even when it is compiled."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`compile=`: whether a stage's per-token arithmetic is fused into kernels, and what happens if that fails."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,8 @@ KERNELS_FOLDER = "kernels"
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 INDUCTOR_OPTIONS = MappingProxyType({"shape_padding": False})
 """Padding would copy a product's whole input for an odd count of tokens, which cuBLAS does not need."""
+_COMPILER_LOCK = threading.RLock()
+"""PyTorch's compiler has one state for the whole process: no thread may call a graph while another traces one."""
 
 
 def obstacle(device: torch.device, dtype: str) -> str | None:
@@ -71,7 +74,8 @@ class Fusion:
     def run(self, module: Fusable, *inputs: Tensor) -> Any:
         if not self.failed:
             try:
-                return self._graphs(type(module))(module, *inputs)
+                with _COMPILER_LOCK:
+                    return self._graphs(type(module))(module, *inputs)
             except Exception as error:  # the compilers raise all kinds, and a fault of the module's own recurs below
                 if self.strict or isinstance(error, torch.OutOfMemoryError):
                     raise

@@ -198,7 +198,9 @@ class Pipeline:
         require("output_type" not in arguments, "A stream yields uint8 arrays. Leave out output_type.")
         if resume is not None and (plan := earlier_plan(resume, self.parallel.rank, self.settings.reuse)):
             as_begun = replace(self.settings, reuse=self.settings.reuse | {"plan": plan})
-            return Pipeline(as_begun, stages=self.stages, **self.objects)._open(prompt, arguments, resume, steerable)
+            return Pipeline(as_begun, overrides=self.overrides, stages=self.stages, **self.objects)._open(
+                prompt, arguments, resume, steerable
+            )
         return self._start(self._settle(prompt, arguments, steerable=steerable, resume=resume), resume)
 
     def session(self, prompt: Prompt | None = None, *, resume: Folder | None = None, **arguments: Any) -> Session:

@@ -3,7 +3,6 @@
 import copy
 import os
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -19,6 +17,7 @@ from tqdm.auto import tqdm
 
 from inference.engine.callback import StepEnd
 from inference.engine.decoding import Decoder, Frames
+from inference.engine.meter import Meter
 from inference.engine.record import make_record
 from inference.engine.record_file import record_text
 from inference.engine.resume import ResumeFolder
@@ -29,31 +28,6 @@ from inference.errors import InputError, require
 from inference.job import Job
 from inference.media.writer import write_video
 from inference.planning.check import explain_out_of_memory
-
-
-class Meter:
-    """Adds up the time that a session spends working, and notes its peak of memory."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.seconds = 0.0
-        self.first_frame_seconds: float | None = None
-        self.peak_memory = 0
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-
-    @contextmanager
-    def measuring(self) -> Iterator[None]:
-        """Time some work. This waits for the device at its end, so it encloses a whole chunk and not each step."""
-        started = time.perf_counter()
-        yield
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
-            memory = torch.cuda.max_memory_allocated(self.device)
-        else:
-            memory = psutil.Process().memory_info().rss
-        self.peak_memory = max(self.peak_memory, memory)
-        self.seconds += time.perf_counter() - started
 
 
 class Session:
@@ -160,6 +134,7 @@ class Session:
             "chunk_runs": tally.chunk_runs,
             "flops": self.sampler.flops,
             "seconds": meter.seconds,
+            "frames_per_second": self._decoder.frames_made / meter.seconds if self._decoder.frames_made else None,
             "first_frame_seconds": meter.first_frame_seconds,
             "kv_bytes_peak": store.history_bytes_peak,
             "kv_bytes_in_flight_peak": store.held_bytes_peak,
@@ -191,10 +166,32 @@ class Session:
     def decode(self, latent: Tensor) -> Frames:
         """Return the frames of the next latents, as far as they were asked for."""
         with self._working, self._guarded(), self._meter.measuring():
-            frames = self._decoder.decode(latent)
+            if self.job.overlaps_decoding and self.stages.device.type == "cuda":
+                frames = self._decode_while_denoising(latent)
+            else:
+                frames = self._decoder.decode(latent)
         if len(frames) and self._meter.first_frame_seconds is None:
             self._meter.first_frame_seconds = self._meter.seconds
         return frames
+
+    def _decode_while_denoising(self, latent: Tensor) -> Frames:
+        """Decode on a stream of its own, and leave the GPU with work for the time in which the caller writes."""
+        device, decoding = self.stages.device, self.stages.decoding_stream
+        decoding.wait_stream(torch.cuda.current_stream(device))
+        if self._decoder.frames_made:  # the first frames are not made to share the GPU
+            self._queue_a_step()
+        with torch.cuda.stream(decoding):
+            frames = self._decoder.decode(latent)
+        self._queue_a_step()
+        return frames
+
+    def _queue_a_step(self) -> None:
+        """Queue the next step on the GPU, unless it would finish a chunk, for which the host has to wait."""
+        sampler = self.sampler
+        if self._ready or self._unread_saves or self._has_ended():
+            return
+        if sampler.schedule.just_finished(sampler.step + 1) is None:
+            self._step()
 
     def _record(self, frames_shown: int) -> dict[str, Any]:
         return make_record(self.stages, self._steering.prompts, frames_shown, self.stats)

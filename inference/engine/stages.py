@@ -124,6 +124,11 @@ class Stages:
             )
         return self.pipeline.parallel.share_denoiser(denoiser)
 
+    @property
+    def decoding_stream(self) -> torch.cuda.Stream:
+        """The CUDA stream on which the pipeline's videos are decoded. They share one, since forks share tensors."""
+        return self.pipeline.stages.get("decoding stream", self.device, lambda: torch.cuda.Stream(self.device))
+
     def decoder(self) -> VideoCodec:
         vae = adapt(self.pipeline.vae, VideoCodec)
         if self._runners.decoder is None:

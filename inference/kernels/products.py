@@ -25,6 +25,13 @@ def multiplies_bf16(device: torch.device) -> bool:
     return units and torch.backends.mkldnn.is_available()
 
 
+def convolution_dtype(wanted: torch.dtype, device: torch.device) -> torch.dtype:
+    """Return the dtype to convolve in. Without bf16 units that is fp32 on a CPU, and fp16 on a card."""
+    if wanted != torch.bfloat16 or multiplies_bf16(device):
+        return wanted
+    return torch.float32 if device.type == "cpu" else torch.float16
+
+
 def equal_parts(length: int, most: float) -> list[slice]:
     """As few as will do, and as equal as can be."""
     size = math.ceil(length / math.ceil(length / max(1, most)))

@@ -115,8 +115,6 @@ class GatedDelta(Evicting):
 
 
 class FoldingHistory(BoundedHistory):
-    needs_all_heads = True
-
     def __init__(self, method: Evicting, layer: int, settings: Settings, parameters: Parameters) -> None:
         super().__init__(method, layer, settings)
         self.parameters = parameters

@@ -72,8 +72,9 @@ def estimate_memory(job: Job, work: Work) -> Memory:
         """The text encoder runs first. Unless it is kept, it is freed before the DiT loads."""
         return max(encoding + weights * job.denoiser_loaded, encoding * keeps_text + weights + later)
 
-    # The decoder stays from the first finished chunk on. A chunk is decoded between steps, beside the K/V.
-    sampling = decoder + in_flight + tables + max(step, decoding)
+    # The decoder stays from the first finished chunk on. A chunk is decoded beside the K/V, or beside a step too.
+    working_set = step + decoding if job.overlaps_decoding else max(step, decoding)
+    sampling = decoder + in_flight + tables + working_set
     if job.on_gpu:
         streamed = sum(dit.layers) if settings.offload else 0
         fetched = LAYERS_ON_GPU * max(dit.layers) if settings.offload else 0

@@ -63,3 +63,12 @@ def test_it_can_be_swept(tmp_path):
     psnr = load_results(tmp_path / "sweep").groupby("kv_bytes_peak").psnr.mean()
     assert list(psnr.index) == [8192, 32768]
     assert psnr[8192] < psnr[32768] == 100
+
+
+def test_a_family_that_takes_one_prompt_has_sessions_but_refuses_another():
+    with inference.load(*TOY).session("one prompt") as live:
+        next(live)
+        twin = live.fork()
+        with pytest.raises(inference.InputError, match="takes its prompt only at the start"):
+            live.set_prompt("another")
+        assert (next(live) == next(twin)).all()

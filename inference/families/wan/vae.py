@@ -1,8 +1,9 @@
-"""Wan 2.1's causal VAE, through diffusers' `AutoencoderKLWan`, with decoding that streams."""
+"""Wan 2.1's causal VAE. diffusers' `AutoencoderKLWan` encodes, and our own decoder streams."""
 
+import copy
 import threading
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,80 +13,72 @@ from torch import Tensor
 
 from inference.checkpoint.locate import is_remote
 from inference.core.components import CodecFootprint, VideoCodec, as_bytes
+from inference.core.dit import Runner, with_runner
 from inference.core.settings import DTYPES, Settings
 from inference.errors import require_choice, require_whole
+from inference.families.wan.decoder import PAST_FRAMES, Memory, WanDecoder
 from inference.families.wan.files import remote_vae, vae_file
 from inference.families.wan.shape import SPACE_FACTOR
 from inference.families.wan.vae_files import open_vae, vae_config
+from inference.kernels.products import convolution_dtype
 from inference.support.remote import HubFiles
 
 RELEASED_WIDTH = 96
 DECODER_PARAMETERS, ENCODER_PARAMETERS = 73_295_603, 53_596_928
-REMEMBERED_FRAMES = 2
-"""Of its input, by each causal convolution."""
 REMEMBERED_WIDTHS = 44 + 4 * 26 + 16 * 12 + 64 * 7
 """The input channels of the decoder's causal convolutions for each latent pixel, in base widths, by resolution."""
-PRODUCTS = 4_992 + 24_448 + 46_080 + 41_472
+PRODUCTS = 4_832 + 23_168 + 43_520 + 41_472
 """The decoder's multiply-adds for each latent pixel, in squares of the base width, by resolution."""
-STAGE_CONVOLUTIONS = 16
-"""More than any one stage of the decoder has."""
+TRAFFIC_WIDTHS = 86_000, 21_000
+"""The values that decoding moves outside its convolutions for each latent pixel, in base widths: eager, compiled."""
 
 
 def _statistics(network: Any, device: torch.device) -> Tensor:
-    """Each latent channel's mean and deviation, as [2, channels, 1, 1, 1]."""
+    """Return each latent channel's mean and deviation, as [2, channels, 1, 1, 1]."""
     values = torch.tensor([network.config.latents_mean, network.config.latents_std])
     return values.to(device, non_blocking=True)[..., None, None, None]
 
 
+@dataclass
+class _Loaded:
+    """The weights, which a VAE shares with its compiled views. Each half is loaded by the first thread to need it."""
+
+    opened: Any = None
+    """The empty network and its checked tensors."""
+    decoders: dict[torch.device, WanDecoder] = field(default_factory=dict)
+    encoders: dict[torch.dtype, Any] = field(default_factory=dict)
+    decoder_lock: threading.Lock = field(default_factory=threading.Lock)
+    encoder_lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass
 class DecodingStream:
     """Call it with one video's latents [channels, frames, rows, columns] in turn, for bytes [frames, H, W, 3].
 
     It keeps the recent inputs of each causal convolution, so the pieces equal the video decoded whole.
     """
 
-    def __init__(self, vae: "WanVAE") -> None:
-        self.vae = vae
-        self._recent: dict[Any, list[Any]] = defaultdict(lambda: [None] * STAGE_CONVOLUTIONS)
+    vae: "WanVAE"
+    memory: Memory = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DecodingStream":
-        """Return a stream that goes on from here. Kept tensors are replaced but never changed, so both share them."""
-        twin = DecodingStream(self.vae)
-        twin._recent.update({stage: list(inputs) for stage, inputs in self._recent.items()})
-        return twin
-
-    def _convolve(self, convolution: Any, x: Tensor) -> Tensor:
-        recent = self._recent[convolution]
-        before, last = recent[0], x[:, :, -REMEMBERED_FRAMES:]
-        recent[0] = last.clone() if before is None or last.shape[2] > 1 else torch.cat([before[:, :, -1:], last], 2)
-        return convolution(x, before)
-
-    def _through(self, stages: list[Any], x: Tensor) -> Iterator[Tensor]:
-        """Depth first, so that only `tile_batch` frames at a time are at the full size."""
-        decoder = self.vae.network.decoder
-        if not stages:
-            yield self._convolve(decoder.conv_out, decoder.nonlinearity(decoder.norm_out(x)))
-            return
-        x = stages[0](x, feat_cache=self._recent[stages[0]], feat_idx=[0])
-        for frames in x.split(self.vae.tile_batch, dim=2):
-            yield from self._through(stages[1:], frames)
-
-    def values(self, latents: Tensor) -> Iterator[Tensor]:
-        """Pieces [frames, height, width, 3] in [-1, 1]."""
-        network = self.vae.network
-        decoder, project = network.decoder.to(latents.device), network.post_quant_conv.to(latents.device)
-        mean, deviation = _statistics(network, latents.device)
-        for frame in project((latents * deviation + mean).to(self.vae.dtype)[None]).split(1, dim=2):
-            x = self._convolve(decoder.conv_in, frame)
-            for piece in self._through([decoder.mid_block, *decoder.up_blocks], x):
-                yield rearrange(piece, "1 rgb f h w -> f h w rgb").float().clamp(-1, 1)
+        return DecodingStream(self.vae, dict(self.memory))
 
     @torch.no_grad()
+    def values(self, latents: Tensor) -> Iterator[Tensor]:
+        """Yield the pixels in pieces [frames, height, width, 3], from -1 to 1."""
+        decoder = self.vae.decoder(latents.device)
+        mean, deviation = _statistics(self.vae.empty_network, latents.device)
+        scaled = (latents * deviation + mean).movedim(0, -1).to(convolution_dtype(self.vae.dtype, latents.device))
+        for piece in decoder(scaled, self.memory, self.vae.tile_batch):
+            yield piece.float().clamp(-1, 1)
+
     def __call__(self, latents: Tensor) -> Tensor:
-        return torch.cat([as_bytes(piece, rounds=True) for piece in self.values(latents)]).contiguous()
+        return as_bytes(torch.cat(list(self.values(latents))), rounds=True).contiguous()
 
 
 class WanVAE(VideoCodec):
-    """From Wan2.1_VAE.pth or a diffusers folder. Local files are checked at once; weights load at first use.
+    """Wan's own VAE, from a file or a diffusers folder. Local files are checked at once; weights load at first use.
 
     `tile_batch` frames go through the decoder at a time. Fewer take less memory, and give the same video.
     """
@@ -94,9 +87,9 @@ class WanVAE(VideoCodec):
         require_choice("model.vae.dtype", dtype, DTYPES)
         require_whole("model.vae.tile_batch", tile_batch, 1, 4)
         self.path, self.dtype, self.tile_batch = path, getattr(torch, dtype), tile_batch
-        self._network: Any = None
-        self._opened: Any = None
-        self._loading, self._encoding = threading.Lock(), threading.Lock()
+        self._loaded = _Loaded()
+        self._runner: Runner | None = None
+        self._views: dict[torch.device, WanDecoder] = {}
         if not is_remote(path):
             self.check_files()
 
@@ -106,52 +99,72 @@ class WanVAE(VideoCodec):
 
     def check_files(self) -> None:
         """Refuse a wrong or damaged file. Its header is read only once."""
-        if self._opened is None:
-            self._opened = open_vae(vae_file(self.path))
+        if self._loaded.opened is None:
+            self._loaded.opened = open_vae(vae_file(self.path))
 
     @staticmethod
     def footprint(settings: Settings) -> CodecFootprint:
-        """The release's is assumed for a VAE that is not local."""
+        """Return its bytes and work. A VAE that is not local is taken to be the released one."""
         vae, pixels = settings.model.vae, settings.height * settings.width
         require_choice("model.vae.dtype", vae.get("dtype", "float32"), DTYPES)
         size, frames = getattr(torch, vae.get("dtype", "float32")).itemsize, vae.get("tile_batch", 4)
         width = ({} if is_remote(vae["path"]) else vae_config(vae_file(vae["path"]))).get("base_dim", RELEASED_WIDTH)
         share = size * (width / RELEASED_WIDTH) ** 2
-        # Fitted to the tensors alive in a residual block at the full size, with those of the stages above it.
-        scratch = pixels * width * ((5 * frames + 7) * size + 2 * frames)
-        scratch += pixels * width * (frames + REMEMBERED_FRAMES) * size  # a convolution's reordered copy of its input
+        # A residual block at the full size holds its input, two results, and an activation with its past frames.
+        scratch = pixels * width * size * (5 * frames + 2 * PAST_FRAMES)
+        if size == 2:
+            scratch += pixels * width * 6 * frames  # an eager norm's values in fp32
         latents, block = pixels // SPACE_FACTOR**2, settings.geometry.chunk_frames
-        state = REMEMBERED_FRAMES * REMEMBERED_WIDTHS * width * size * latents
+        state = PAST_FRAMES * REMEMBERED_WIDTHS * width * size * latents
         attention = block * 16 * width * latents**2
         flops = block * 2 * PRODUCTS * width**2 * latents + attention
         decoder, encoder = int(DECODER_PARAMETERS * share), int(ENCODER_PARAMETERS * share)
-        return CodecFootprint(decoder, encoder, scratch, state, flops, attention)
+        eager, compiled = (block * latents * width * size * widths for widths in TRAFFIC_WIDTHS)
+        return CodecFootprint(decoder, encoder, scratch, state, flops, attention, eager - compiled, compiled)
 
     @property
     def folder(self) -> Path:
         return vae_file(self.path)
 
-    def _load(self) -> Any:
-        with torch.inference_mode(False):
-            self.check_files()
-            vae, files = self._opened
-            vae.load_state_dict({name: files.read(name, self.dtype) for name in files.stored}, assign=True)
-        return vae.requires_grad_(False).eval()
-
     @property
-    def network(self) -> Any:
-        """The `AutoencoderKLWan`, which the first thread to ask for it loads."""
-        with self._loading:
-            if self._network is None:
-                self._network = self._load()
-            return self._network
+    def empty_network(self) -> Any:
+        """The `AutoencoderKLWan` without its weights."""
+        self.check_files()
+        return self._loaded.opened[0]
+
+    def load_modules(self, modules: tuple[str, ...], dtype: torch.dtype, device: torch.device | str) -> Any:
+        """Return an `AutoencoderKLWan` in which only these modules have weights."""
+        network, files = copy.deepcopy(self.empty_network), self._loaded.opened[1]
+        with torch.inference_mode(False):
+            weights = {name: files.read(name, dtype).to(device) for name in files.stored if name.startswith(modules)}
+            network.requires_grad_(False).load_state_dict(weights, assign=True, strict=False)
+        return network.eval()
+
+    def decoder(self, device: torch.device) -> WanDecoder:
+        """Return the decoder on a device, in the dtype that is quick there."""
+        loaded = self._loaded
+        with loaded.decoder_lock:
+            if device not in loaded.decoders:
+                dtype = convolution_dtype(self.dtype, device)
+                loaded.decoders[device] = WanDecoder(self.load_modules(("decoder.", "post_quant_conv."), dtype, device))
+            if device not in self._views:
+                self._views[device] = with_runner(loaded.decoders[device], self._runner)
+        return self._views[device]
+
+    def compiled(self, runner: Runner) -> "WanVAE":
+        view = copy.copy(self)
+        view._runner, view._views = runner, {}
+        return view
 
     @torch.no_grad()
     def encode_values(self, video: Tensor) -> Tensor:
-        """From [frames, height, width, 3] in [-1, 1]. Frames past 1 + a multiple of 4 are left out."""
-        network = self.network
-        pixels = rearrange(video, "f h w rgb -> 1 rgb f h w").to(self.dtype)
-        with self._encoding:  # diffusers keeps the encoder's recent frames on the network itself
+        """Encode pixels [frames, height, width, 3] from -1 to 1. Frames past 1 + a multiple of 4 are left out."""
+        loaded, dtype = self._loaded, convolution_dtype(self.dtype, video.device)
+        pixels = rearrange(video, "f h w rgb -> 1 rgb f h w").to(dtype)
+        with loaded.encoder_lock:  # diffusers keeps the encoder's recent frames on the network itself
+            if dtype not in loaded.encoders:
+                loaded.encoders[dtype] = self.load_modules(("encoder.", "quant_conv."), dtype, "cpu")
+            network = loaded.encoders[dtype]
             parts = torch.nn.ModuleList([network.encoder, network.quant_conv]).to(video.device)
             encoded = network.encode(pixels).latent_dist.mode()
             parts.cpu()  # they are needed once a video, so they leave the GPU to the DiT
@@ -165,5 +178,5 @@ class WanVAE(VideoCodec):
         return DecodingStream(self)
 
     def decode(self, latents: Tensor) -> Tensor:
-        """A video from its start."""
+        """Decode a video from its start."""
         return self.stream()(latents)

@@ -63,7 +63,7 @@ def test_a_run_from_the_hubs_cache(small_wan, tmp_path, monkeypatch):
         (snapshot.parents[1] / "refs").mkdir()
         (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
     local = small_wan.pipeline("num_frames=9")
-    local.vae.network.save_pretrained(snapshot / "vae")
+    local.vae.load_modules(("",), torch.float32, "cpu").save_pretrained(snapshot / "vae")
     overrides = [o for o in local.overrides if not o.startswith(("model.weights=", "model.lora=", "model.root="))]
     assert (inference.load(*overrides)("a red circle").frames == local("a red circle").frames).all()
 

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from inference.cli.main import main
 from inference.config.compose import compose, instantiate
 from inference.engine.pipeline import Pipeline
+from inference.families.wan.decoder import WanDecoder
 from inference.families.wan.vae import WanVAE
 from inference.planning.memory import estimate_memory
 from inference.planning.work import count_work
@@ -49,7 +50,9 @@ def test_decoding(dtype, frames):
     settings = compose(["model=longlive", f"model.vae.dtype={dtype}", f"model.vae.tile_batch={frames}"])
     vae, planned = instantiate(settings.model.vae), WanVAE.footprint(settings)
     with torch.device("meta"):
-        vae._network = torch.nn.Module.to(AutoencoderKLWan().requires_grad_(False), vae.dtype)
+        network = torch.nn.Module.to(AutoencoderKLWan().requires_grad_(False), vae.dtype)
+    vae._loaded.opened = network, None
+    vae._loaded.decoders[torch.device("meta")] = WanDecoder(network)
     stream, frame = vae.stream(), torch.empty(16, 1, 60, 104, device="meta")
     with Peak() as tracked:
         for _ in range(3):
@@ -57,10 +60,9 @@ def test_decoding(dtype, frames):
     state = sum(tracked.alive.values())
     with FlopCounterMode(display=False) as counter:
         list(map(len, stream.values(frame)))
-    assert planned.decoder + planned.encoder == sum(parameter.nbytes for parameter in vae.network.parameters())
+    assert planned.decoder + planned.encoder == sum(parameter.nbytes for parameter in network.parameters())
     assert planned.state == pytest.approx(state, rel=0.01)
-    inside_a_convolution = (frames + 2) * 96 * 480 * 832 * vae.dtype.itemsize  # no tensor, so it is not tracked
-    assert planned.state + planned.scratch == pytest.approx(tracked.peak + inside_a_convolution, rel=0.05)
+    assert planned.state + planned.scratch == pytest.approx(tracked.peak, rel=0.05)
     assert planned.flops == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
 
 

@@ -32,7 +32,7 @@ def test_a_copied_stream_goes_its_own_way_with_the_same_weights(vae):
 def test_threads_share_one_network_and_encode_as_if_alone(vae):
     clips = torch.randint(256, (3, 9, 16, 16, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     with ThreadPoolExecutor(3) as pool:
-        networks = list(pool.map(lambda _: vae.network, clips))
+        networks = list(pool.map(lambda _: vae.decoder(torch.device("cpu")), clips))
         together = list(pool.map(vae.encode, clips))
-    assert all(network is vae.network for network in networks)
+    assert all(network is networks[0] for network in networks)
     torch.testing.assert_close(together, [vae.encode(clip) for clip in clips])

@@ -22,7 +22,7 @@ def pipe(small_wan):
 
 def whole_decoding(pipe, latents):
     """By diffusers' own `decode`."""
-    network = pipe.vae.network
+    network = pipe.vae.load_modules(("",), torch.float32, "cpu")
     mean, std = (torch.tensor(network.config[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
     return (127.5 * (network.decode(latents * std + mean).sample[0].movedim(0, -1) + 1)).numpy()
 

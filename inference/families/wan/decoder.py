@@ -1,0 +1,168 @@
+"""The decoder of Wan 2.1's VAE, laid out for speed. It takes its weights from diffusers' `AutoencoderKLWan`.
+
+Activations are [frames, height, width, channels], the layout in which convolutions are quickest. All that lies between
+two convolutions is one `Fusable` step: the first's bias, the norm, the activation, and the second's past frames.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from inference.attention.dense import batched_attention
+from inference.core.dit import Fusable
+
+PAST_FRAMES = 2
+"""A causal convolution also reads so many frames from before its input."""
+NORM_EPS = 1e-26
+
+Memory = dict[str, Tensor]
+"""The past frames of each causal convolution, by its name. They are replaced but never changed, so forks share them."""
+
+
+def _normalised(rows: Tensor, gain: Tensor) -> Tensor:
+    return F.rms_norm(rows, gain.shape, gain, NORM_EPS)
+
+
+class Activate(Fusable):
+    """Adds a bias, then applies the norm and the activation, and puts the result behind the past frames' rows."""
+
+    def __init__(self, norm: Any, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(norm.gamma.flatten(), requires_grad=False)
+        self.bias = bias
+
+    def compute(self, rows: Tensor, past: Tensor) -> Tensor:
+        if self.bias is not None:
+            rows = rows + self.bias
+        return torch.cat([past, F.silu(_normalised(rows, self.gain))])
+
+
+class AddResidual(Fusable):
+    """Adds a block's input and its last convolution's bias to that convolution's result."""
+
+    def __init__(self, bias: Tensor) -> None:
+        super().__init__()
+        self.bias = bias
+
+    def compute(self, rows: Tensor, residual: Tensor) -> Tensor:
+        return rows + residual + self.bias
+
+
+class CausalConvolution(nn.Module):
+    """A convolution over time and space that remembers its last input frames. The caller adds its bias."""
+
+    def __init__(self, name: str, source: Any, activate: Activate | None = None) -> None:
+        super().__init__()
+        self.name, self.activate = name, activate
+        self.weight = source.weight.contiguous(memory_format=torch.channels_last_3d)
+        self.padding = 0, self.weight.shape[3] // 2, self.weight.shape[4] // 2
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        _, height, width, channels = x.shape
+        past = memory.get(self.name)
+        if past is None:
+            past = x.new_zeros(PAST_FRAMES * height * width, channels)
+        rows = x.reshape(-1, channels)
+        padded = torch.cat([past, rows]) if self.activate is None else self.activate(rows, past)
+        memory[self.name] = padded[-len(past) :].clone()
+        video = padded.view(1, -1, height, width, channels).permute(0, 4, 1, 2, 3)
+        return F.conv3d(video, self.weight, padding=self.padding)[0].permute(1, 2, 3, 0)
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, name: str, source: Any) -> None:
+        super().__init__()
+        self.first = CausalConvolution(f"{name}.1", source.conv1, Activate(source.norm1))
+        self.second = CausalConvolution(f"{name}.2", source.conv2, Activate(source.norm2, source.conv1.bias))
+        self.add = AddResidual(source.conv2.bias)
+        self.shortcut = None if isinstance(source.conv_shortcut, nn.Identity) else source.conv_shortcut
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        result = self.second(self.first(x, memory), memory)
+        if self.shortcut is not None:
+            x = F.linear(x, self.shortcut.weight.flatten(1), self.shortcut.bias)
+        return self.add(result.flatten(0, 2), x.flatten(0, 2)).view(result.shape)
+
+
+class FrameAttention(nn.Module):
+    """Attention with one head, among the pixels of each frame."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self.gain, self.qkv, self.out = source.norm.gamma.flatten(), source.to_qkv, source.proj
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        pixels = _normalised(x.flatten(1, 2)[:, None], self.gain)
+        queries, keys, values = F.linear(pixels, self.qkv.weight.flatten(1), self.qkv.bias).chunk(3, dim=-1)
+        attended = batched_attention(queries, keys, values)
+        return x + F.linear(attended, self.out.weight.flatten(1), self.out.bias).view(x.shape)
+
+
+class DoubleFrames(nn.Module):
+    """Makes two frames of each one. The video's first frame stays single, and is no part of the later ones' past."""
+
+    def __init__(self, name: str, source: Any) -> None:
+        super().__init__()
+        self.convolution, self.bias = CausalConvolution(name, source), source.bias
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        if self.convolution.name not in memory:
+            memory[self.convolution.name] = x.new_zeros(PAST_FRAMES * x[0, ..., 0].numel(), x.shape[-1])
+            return x
+        pairs = self.convolution(x, memory) + self.bias
+        return pairs.unflatten(-1, (2, -1)).movedim(-2, 1).flatten(0, 1)
+
+
+class DoubleSize(nn.Module):
+    """Doubles each pixel and convolves, as one transposed convolution that takes 4 products for every 9."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        # Along one axis, a pixel reaches four places in the result: through the last tap, the last two, and so on.
+        spread = source.weight.new_tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], dtype=torch.float32)
+        weight = torch.einsum("oiyx,ay,bx->ioab", source.weight.float(), spread, spread)
+        self.weight = weight.to(source.weight.dtype).contiguous(memory_format=torch.channels_last)
+        self.bias = source.bias
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        frames = F.conv_transpose2d(x.permute(0, 3, 1, 2), self.weight, self.bias, stride=2, padding=1)
+        return frames.permute(0, 2, 3, 1)
+
+
+class WanDecoder(nn.Module):
+    """Turns latent frames into pixel frames. The `AutoencoderKLWan` must be on its device and in its dtype already."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        source, self.project = network.decoder, network.post_quant_conv
+        self.first, self.first_bias = CausalConvolution("first", source.conv_in), source.conv_in.bias
+        before, after = source.mid_block.resnets
+        layers = [ResidualBlock("before", before), FrameAttention(source.mid_block.attentions[0])]
+        layers.append(ResidualBlock("after", after))
+        for level, block in enumerate(source.up_blocks):
+            layers += [ResidualBlock(f"{level}.{index}", resnet) for index, resnet in enumerate(block.resnets)]
+            for upsampler in block.upsamplers or ():
+                if upsampler.mode == "upsample3d":
+                    layers.append(DoubleFrames(f"{level}.time", upsampler.time_conv))
+                layers.append(DoubleSize(upsampler.resample[1]))
+        self.layers = nn.ModuleList(layers)
+        self.last = CausalConvolution("last", source.conv_out, Activate(source.norm_out))
+        self.last_bias = source.conv_out.bias
+
+    def _from_layer(self, start: int, x: Tensor, memory: Memory, most_frames: int) -> Iterator[Tensor]:
+        """Go depth first, so that only so many frames at a time are at the full size."""
+        for index in range(start, len(self.layers)):
+            x = self.layers[index](x, memory)
+            if len(x) > most_frames:
+                for frames in x.split(most_frames):
+                    yield from self._from_layer(index + 1, frames, memory, most_frames)
+                return
+        yield self.last(x, memory) + self.last_bias
+
+    def forward(self, latents: Tensor, memory: Memory, most_frames: int) -> Iterator[Tensor]:
+        """Yield the pixels of latents [frames, rows, columns, channels], in pieces [frames, height, width, 3]."""
+        for frame in F.linear(latents, self.project.weight.flatten(1), self.project.bias).split(1):
+            yield from self._from_layer(0, self.first(frame, memory) + self.first_bias, memory, most_frames)
