@@ -3,6 +3,7 @@
 from inference.core.cost import Cost
 from inference.core.family import Diffusion, Family, Inputs
 from inference.core.geometry import Geometry
+from inference.core.rotation import TimeRotation
 from inference.core.run import Caption, Heads, Positions, Route, Run
 from inference.core.schedule import Schedule
 from inference.core.settings import ModelSettings
@@ -20,4 +21,5 @@ __all__ = [
     "Route",
     "Run",
     "Schedule",
+    "TimeRotation",
 ]

@@ -18,7 +18,7 @@ from inference.core.geometry import Geometry
 from inference.core.schedule import Schedule
 from inference.core.settings import Settings
 from inference.errors import require
-from inference.kv.compressor import KVCompressor
+from inference.kv.compressor import KVCompressor, Native
 from inference.media.prompts import Cue
 from inference.reuse.policy import ReusePolicy
 
@@ -163,6 +163,27 @@ class Job:
         return self.kv.sees_all
 
     @property
+    def clean_runs(self) -> bool:
+        return bool(self.reuse.clean_runs)
+
+    @property
+    def slot_frames(self) -> int | None:
+        """The most latent frames that a run and its history span under slot positions, or None under absolute ones."""
+        family = self.settings.family
+        if (self.kv.positions or family.positions) != "slot":
+            return None
+        return family.trained_frames or ENDLESS_CHUNKS
+
+    @property
+    def window_slots(self) -> int | None:
+        """The chunks of a model's own sliding window, if that can lie where a GPU's attention reads it."""
+        kv, schedule = self.kv, self.schedule
+        is_plain = type(kv) is Native and kv.bits is None and not kv.offload
+        if self.on_gpu and is_plain and schedule.window == 1 and schedule.reach is not None:
+            return min(schedule.reach, self.chunks)
+        return None
+
+    @property
     def alone_run(self) -> bool:
         return self.settings.alone_run and bool(self.reuse.alone_runs)
 
@@ -228,7 +249,13 @@ class Job:
 
     def _check_kv_needs(self, denoiser: Denoiser) -> None:
         kv, allocation = self.kv, f"kv.allocation={self.kv.allocation}"
+        require(
+            self.slot_frames is None or self.settings.family.moves_keys,
+            f"{self.settings.model.name} cannot move its keys in time. Leave out kv.positions=slot.",
+        )
         if not denoiser.attends_through_cache:
+            require(self.slot_frames is None, "kv.positions=slot needs denoiser=torch.")
+            require(not kv.needs_layers, f"The kv method {type(kv).__name__} needs denoiser=torch.")
             require(kv.allocation == "even", f"{allocation} needs denoiser=torch, or use even.")
             require(
                 not kv.reads_hidden,

@@ -101,9 +101,11 @@ class WanCase:
         keys = {
             f"sampler.{key}": info[key] for key in ("block_frames", "window_frames", "sink_frames", "steps", "shift")
         }
+        variants = ("first_steps", "positions", "sink_decay")
+        keys |= {f"sampler.{key}": info[key] for key in variants if key in info}
         keys |= {key: info[key] and str(WAN / info[key]) for key in ("config", "lora")}
         keys |= {"weights": str(WAN / info["checkpoint"]), "lora_alpha": info["lora_alpha"], "dtype": "float32"}
-        model = self.name.removesuffix("_i2v") if "framewise" in self.name else info["checkpoint"].split("/")[1]
+        model = "causal_forcing_framewise" if "framewise" in info["checkpoint"] else info["checkpoint"].split("/")[1]
         height, width = (8 * side for side in tensors["noise"].shape[-2:])
         self.overrides = [f"model={model}", *(f"model.{key}={json.dumps(value)}" for key, value in keys.items())]
         self.overrides += [f"height={height}", f"width={width}", "progress=false", "device=cpu"]

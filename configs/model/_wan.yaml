@@ -22,6 +22,10 @@ model:
     global_sink: true
     steps: [1000, 750, 500, 250]
     shift: 5.0
+    first_steps: null # the first generated block's own steps
+    refine: false # let the clean pass improve its block
+    positions: absolute # or slot: number the frames that a block sees from 0
+    sink_decay: null # average each block that leaves the window into the sinks, which keep this share
   text_encoder:
     _target_: inference.families.wan.text.UMT5Encoder
     path: ${model.root}

@@ -12,6 +12,7 @@ from inference.core.run import KV, Attention
 class Auto(AttentionBackend):
     """The fastest exact kernel for the device and the size."""
 
+    ignores_order = True
     reads_in_place = True
     """On a CPU, large bf16 runs do not join the blocks."""
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from inference.attention.dense import join
+from inference.core.components import AttentionBackend
 from inference.core.run import KV
 from inference.errors import InputError, require, require_choice
 from inference.kernels.products import AMPERE
@@ -22,10 +23,11 @@ VERSIONS = MappingProxyType(
 """Each version's module, and how to get it."""
 
 
-class FlashAttention:
+class FlashAttention(AttentionBackend):
     """Exact attention by FlashAttention (Dao et al.) of the given major version."""
 
     takes_bias = False
+    ignores_order = True
     least_generation = AMPERE
 
     def __init__(self, version: int = 2) -> None:

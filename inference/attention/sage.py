@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from inference.attention.dense import join
+from inference.core.components import AttentionBackend
 from inference.core.run import KV
 from inference.errors import require
 from inference.kernels.products import AMPERE
@@ -14,10 +15,11 @@ LEAST_VERSION = "2.1.1"
 """What diffusers' dispatcher asks for."""
 
 
-class SageAttention:
+class SageAttention(AttentionBackend):
     """Lossy: queries and keys are rounded to INT8, and on Ada and later cards the values to FP8."""
 
     takes_bias = False
+    ignores_order = True
     tolerance = 0.06
     """The relative error that `magiflow check` allows it."""
     least_generation = AMPERE

@@ -169,6 +169,8 @@ def to_settings(config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
     """A composed config, checked."""
     try:
         family = _family(config.model.family)
+        choices = {key_of(override): override.partition("=")[2] for override in overrides}
+        family.check_preset(choices.get("preset", "none"), config.model.name)
         plain = upgraded(OmegaConf.to_container(config, resolve=False)) | family.implied(config)
         plain["fps"] = fps = read_rate(config.fps)
         schema = OmegaConf.structured(Settings)

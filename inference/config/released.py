@@ -31,4 +31,4 @@ def upgraded(config: Any) -> Any:
 
 def released_repr(method: object) -> str:
     """Without the fields added since that are at their defaults, since a resume state knows an object by this."""
-    return re.sub(r", (allocation='even'|guidance_every=1)(?=[,)])", "", repr(method))
+    return re.sub(r", (allocation='even'|guidance_every=1|positions=None)(?=[,)])", "", repr(method))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from inference.core.cost import Tally
 from inference.core.geometry import Geometry
+from inference.core.rotation import TimeRotation
 from inference.core.run import KV, Cache, Notes, Run
 from inference.errors import require
 
@@ -138,6 +139,11 @@ class Denoiser:
     attends_through_cache = True
     """This is false if it computes attention itself, and only hands the cache its K/V."""
 
+    @property
+    def time_rotation(self) -> TimeRotation | None:
+        """The way in which its keys and queries turn with time, which slot positions and some policies need."""
+        return None
+
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:
         """Return each run's velocity, shaped like its latent and 0 at tokens left out, or None if it needs none."""
         raise NotImplementedError
@@ -177,6 +183,8 @@ class AttentionBackend:
     """Whether it can add a block's bias to the logits."""
     least_generation: int | None = None
     """If this is set, it needs bfloat16 and a GPU of at least this major compute capability."""
+    ignores_order = False
+    """Whether the keys may come in any order, so that a sliding window need not be copied to put them in order."""
     reads_in_place = False
     """Whether large bf16 runs on a CPU read the blocks where they lie, without joining them."""
     self_attention: Any = None
@@ -217,7 +225,7 @@ class _Adapter:
 
 def adapt(component: Any, interface: type[Interface]) -> Interface:
     """Return the component with every member of the interface. It may be an object, or a config's `_target_`."""
-    if isinstance(component, interface | _Adapter):
+    if isinstance(component, (interface, _Adapter)):
         return cast(Interface, component)
     return cast(Interface, _Adapter(component, interface))
 

@@ -113,6 +113,8 @@ class Family:
     """Whether noise that is given or drawn whole also covers the prefix's frames."""
     steerable: ClassVar[bool] = False
     """Whether its `Diffusion` implements `steer`, so that a live session can change the prompt."""
+    moves_keys: ClassVar[bool] = False
+    """Whether its denoiser has a `time_rotation`, which `kv.positions=slot` needs."""
     released_dtype: ClassVar[str | None] = None
     """The dtype of the linears in its files. On a CPU, weights that are used in it stay views of those files."""
 
@@ -138,6 +140,16 @@ class Family:
     @property
     def default_negative(self) -> str | None:
         """The text that is encoded as the negative prompt if the call gives none. It may be empty."""
+        return None
+
+    @property
+    def positions(self) -> str:
+        """The model's own choice for `kv.positions`."""
+        return "absolute"
+
+    @property
+    def trained_frames(self) -> int | None:
+        """The most latent frames that a run spanned in training. Slot positions keep every distance within it."""
         return None
 
     def clean_prompt(self, prompt: str) -> str:

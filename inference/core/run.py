@@ -65,6 +65,9 @@ class Caption:
     rows: Tensor
     embedded: Tensor | None = None
     kv: dict[int, KV] = field(default_factory=dict)
+    """Its keys and values in each layer's cross-attention."""
+    is_prompt: bool = True
+    """This is false for the null caption and for a negative prompt."""
 
 
 @dataclass(eq=False)

@@ -55,12 +55,20 @@ class ReuseNeeds:
     unguided_steps: frozenset[int] = frozenset()
 
 
+class SinkAverage(NamedTuple):
+    """The sinks, which are the first chunk, keep `decay` of themselves and take the rest from each chunk that goes."""
+
+    decay: float
+    chunk_frames: int
+
+
 @dataclass(frozen=True)
 class Retained:
     """The finished chunks that will still be read: those from `first` on, and the `sinks`."""
 
     first: int = 0
     sinks: range = range(0)
+    average: SinkAverage | None = None
 
     def __contains__(self, chunk: int) -> bool:
         return chunk >= self.first or chunk in self.sinks
@@ -69,7 +77,8 @@ class Retained:
         """Return how many chunks are retained once the video's first `finished` are done."""
         recent = max(0, finished - self.first)
         older_sinks = range(self.sinks.start, min(self.sinks.stop, self.first, finished))
-        return recent + len(older_sinks)
+        holds_an_average = self.average is not None and self.first > self.sinks.stop
+        return recent + len(older_sinks) + holds_an_average
 
 
 class Timeline(Protocol):
@@ -94,6 +103,14 @@ class Timeline(Protocol):
     @property
     def sees_all(self) -> bool:
         """Whether the model's own reach gives way to all the history that the kv method keeps."""
+
+    @property
+    def slot_frames(self) -> int | None:
+        """The most latent frames that a run spans under slot positions, or None under absolute ones."""
+
+    @property
+    def clean_runs(self) -> bool:
+        """Whether the reuse policy lets finished chunks have their clean run."""
 
     @property
     def alone_run(self) -> bool:
@@ -122,6 +139,15 @@ class Schedule:
     def clock(self) -> Clock:
         times = tuple(step / self.steps for step in range(self.steps + 1))
         return Clock(times, self.stage_steps, guided=False)
+
+    def own_clock(self, chunk: int) -> Clock | None:
+        """Return the times of a chunk that does not go through those of `clock`."""
+        return None
+
+    def steps_of(self, chunk: int) -> int:
+        """Return the number of steps that a chunk takes."""
+        clock = self.own_clock(chunk)
+        return self.steps if clock is None else clock.steps
 
     @property
     def reach(self) -> int | None:

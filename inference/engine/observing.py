@@ -19,7 +19,7 @@ from inference.core.layout import Layout
 from inference.core.settings import Settings
 from inference.engine.sampler import Sampler
 from inference.errors import require
-from inference.job import Job
+from inference.job import Job, on_device
 from inference.kv.compressor import Native
 from inference.quant.options import CALIBRATION_CHUNKS, calibration_prompts, calibration_settings
 from inference.quant.scheme import InputStatistics
@@ -75,7 +75,7 @@ def streamed_dit(reader: DitReader, device: torch.device) -> LayeredDiT:
 
 
 def _samplers(dit: LayeredDiT, settings: Settings, prompts: Sequence[Tensor], device: torch.device) -> list[Sampler]:
-    job, geometry = Job(settings, NoReuse(), Native(), CALIBRATION_CHUNKS), settings.geometry
+    job, geometry = on_device(Job(settings, NoReuse(), Native(), CALIBRATION_CHUNKS), device), settings.geometry
     shape = geometry.latent_shape(geometry.chunk_frames)
     return [
         Sampler(job, dit, Inputs([(0, rows)], Noise(FIRST_SEED + index, shape, device)))

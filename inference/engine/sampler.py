@@ -38,15 +38,23 @@ class Sampler:
         self.job, self.denoiser, self.inputs = job, adapt(denoiser, Denoiser), inputs
         self.policy, self.geometry, self.schedule = job.reuse, job.settings.geometry, job.schedule
         self.diffusion = job.settings.family.diffusion(self.schedule, denoiser, inputs)
-        self.cost, self.clock = job.settings.family.cost, self.schedule.clock
+        self.cost = job.settings.family.cost
+        self.clock = self._usual_clock = self.schedule.clock
         self.needs = self.policy.needs(self.clock, self.geometry.layers)
         self.skippable = self.policy.skippable_layers(self.geometry.layers)
         require(
             not self.skippable or self.denoiser.takes_shortcuts,
             f"{type(self.policy).__name__} skips layers, which {type(denoiser).__name__} cannot. Use another reuse=.",
         )
-        self.store = KVStore(job.kv, job.settings, promotes=not self.needs.clean_runs, lanes=self.schedule.lanes)
-        self.cache = KVCache(self.store)
+        self.store = KVStore(
+            job.kv,
+            job.settings,
+            promotes=not self.needs.clean_runs,
+            lanes=self.schedule.lanes,
+            rotation=self.denoiser.time_rotation,
+            window_slots=job.window_slots,
+        )
+        self.cache = KVCache(self.store, job.slot_frames)
         self.watcher: Watcher | None = None
         self.step = 0
         self.flights: dict[int, Flight] = {}
@@ -135,7 +143,9 @@ class Sampler:
         if step == 0:
             self._store_prefix()
         flying, finished = schedule.in_flight(step), schedule.just_finished(step)
-        self.store.begin_step(step, schedule.retained(step), entering=flying[-1] not in self.flights)
+        self.clock = schedule.own_clock(flying.start) or self._usual_clock
+        entering = flying[-1] not in self.flights
+        self.store.begin_step(step, schedule.retained(step), entering, entering and flying[-1] in schedule.switches)
         if schedule.restarts(step):
             self.store.restart()
         elif finished is not None:
@@ -177,7 +187,7 @@ class Sampler:
         if route.chunk in running:
             flight = self.flights[route.chunk]
             run = self.diffusion.run(route, flight.latent, flight.step, self.step)
-            if self.skippable:
+            if self.skippable and not route.stores:
                 shortcut = LayerShortcut(self.policy, self.skippable, flight, route.kind, weight != 0)
         else:
             assert self.finished is not None
@@ -219,7 +229,7 @@ class Sampler:
     def _retire(self) -> tuple[int, Tensor] | None:
         """Take the oldest chunk out of flight if it has taken its last step, and return it with its latent."""
         oldest = next(iter(self.flights.values()))
-        if oldest.step < self.schedule.steps:
+        if oldest.step < self.schedule.steps_of(oldest.chunk):
             return None
         self.store.require_sound()
         self._report_if_starved(oldest)

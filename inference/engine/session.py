@@ -138,6 +138,7 @@ class Session:
             "first_frame_seconds": meter.first_frame_seconds,
             "kv_bytes_peak": store.history_bytes_peak,
             "kv_bytes_in_flight_peak": store.held_bytes_peak,
+            "kv_tokens_read_peak": store.tokens_read_peak,
             "peak_memory_bytes": meter.peak_memory,
             "computed_steps": {chunk: list(steps) for chunk, steps in tally.computed_steps.copy().items()},
             "starved_chunks": list(tally.starved_chunks),
@@ -275,9 +276,14 @@ class Session:
     def _progress_bar(self) -> tqdm:
         """Return a bar that counts each chunk's own steps."""
         schedule, shown = self.sampler.schedule, self.job.settings.progress and self.stages.pipeline.parallel.rank == 0
-        total = None if self.job.endless else (schedule.chunks - schedule.prefix_chunks) * schedule.steps
+        extra = schedule.steps_of(schedule.prefix_chunks) - schedule.steps
+        total = None if self.job.endless else (schedule.chunks - schedule.prefix_chunks) * schedule.steps + extra
         finished = schedule.in_flight(self.sampler.step).start - schedule.prefix_chunks
-        done = finished * schedule.steps + sum(flight.step for flight in self.sampler.flights.values())
+        done = (
+            finished * schedule.steps
+            + min(finished, 1) * extra
+            + sum(flight.step for flight in self.sampler.flights.values())
+        )
         return self._held.enter_context(tqdm(total=total, initial=done, unit="step", smoothing=0, disable=not shown))
 
     def _require_finite(self, chunk: int, latent: Tensor) -> None:

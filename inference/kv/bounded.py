@@ -1,5 +1,6 @@
-"""One layer's history within a budget: it asks the method for scores, selects, and gathers."""
+"""One layer's history under a policy: it shows the policy the tokens, and carries out what the policy chooses."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,63 +10,199 @@ from inference.core.components import TokenPositions
 from inference.core.run import KV, Notes, copied
 from inference.core.settings import Settings
 from inference.errors import require
-from inference.kv.candidates import Candidates, best, gather
-from inference.kv.history import Arrival, History, Segment
+from inference.kv.candidates import MASKED, Candidates, View, gather
+from inference.kv.history import Arrival, History, Seen, Segment, Spans
+from inference.kv.kept import Cut, Kept
 from inference.kv.packing import Parts
+from inference.kv.positions import Shift, as_tensor
 
 if TYPE_CHECKING:
-    from inference.kv.eviction import Evicting
-
-HEAD_SPREAD = 0.5
-"""With `allocation=heads`, a head holds at most this much more or less than an even share."""
-MASKED = -1e4
-"""The bias of padding. It is finite, so that attention over nothing but padding is too."""
+    from inference.kv.policy import Policy
 
 
-def widest(keep: int) -> int:
-    return keep + int(HEAD_SPREAD * keep)
+def _bytes_in(notes: Any) -> int:
+    if isinstance(notes, dict):
+        return _bytes_in(list(notes.values()))
+    if isinstance(notes, list | tuple):
+        return sum(map(_bytes_in, notes))
+    return notes.nbytes if isinstance(notes, Tensor) else 0
+
+
+def _gathered(segments: list[Parts], indices: Tensor) -> Parts:
+    """Return each head's tokens at its `indices` into whole chunks that lie apart, copying only those."""
+    heads, size = segments[0][0].shape[:2]
+    indices = indices.to(segments[0][0].device)
+    chunk, order = (indices // size).flatten().sort(stable=True)
+    counts = chunk.bincount(minlength=len(segments)).tolist()
+    each_head = (order // indices.shape[1]).split(counts)
+    each_token = (indices.flatten()[order] % size).split(counts)
+    places = [
+        place for place in zip(segments, each_head, each_token, order.split(counts), strict=True) if len(place[1])
+    ]
+    results = [part.new_empty(indices.numel(), part.shape[2]) for part in segments[0]]
+    for parts, head, token, rows in places:
+        for result, part in zip(results, parts, strict=True):
+            result.index_copy_(0, rows, part[head, token])
+    return [result.unflatten(0, (heads, -1)) for result in results]
 
 
 class BoundedHistory(History):
-    def __init__(self, method: "Evicting", layer: int, settings: Settings) -> None:
+    """The first segment is what the last cut left, and the others are the whole chunks that have come since.
+
+    If a cut leaves the heads different counts, their tokens are stored end to end. While the layer runs, each head is
+    padded in front to one width with masked copies of its oldest token.
+    """
+
+    def __init__(self, method: "Policy", layer: int, settings: Settings) -> None:
         super().__init__(method.packing(settings), method.offload)
         self.method, self.layer, self.settings = method, layer, settings
-        self.budget, self.keep = method.budget_tokens(settings), method.kept_tokens(settings)
-        self.query_tokens = method.query_tokens(settings)
-        self.positions = torch.empty(1, 0, dtype=torch.int64)
-        """[KV heads, tokens]."""
+        self.keep, self.query_tokens = method.kept_tokens(settings), method.query_tokens(settings)
+        self.chooses_reads = method.chooses_reads
         self.notes: Notes = {}
-        self.cut_tokens = 0
-        """The length of the first segment, if that is what a cut left."""
+        self.cut_positions: Tensor | None = None
+        """The positions [KV heads, width] of the tokens that the last cut left."""
+        self.counts: Tensor | None = None
+        """The tokens that the last cut left to each head, if they differ."""
+        self.shifts: Tensor | None = None
+        """The latent frames by which the policy has moved each of those tokens, if it has."""
+        self._uneven_total = 0
 
     def _is_cut(self, segment: Segment) -> bool:
-        return self.cut_tokens > 0 and segment is self.segments[0]
+        return self.cut_positions is not None and segment is self.segments[0]
 
     def _positions(self, segment: Segment) -> TokenPositions:
-        return self.positions[:, : self.cut_tokens] if self._is_cut(segment) else super()._positions(segment)
+        if self.cut_positions is not None and self._is_cut(segment):
+            return self.cut_positions
+        return super()._positions(segment)
+
+    def _shift(self, segment: Segment, tokens: slice) -> Shift:
+        return self.shifts[:, tokens] if self.shifts is not None and self._is_cut(segment) else 0
+
+    @property
+    def positions(self) -> Tensor:
+        """The positions of all the tokens, padding included, as [KV heads, tokens]."""
+        if not self.segments:
+            return torch.empty(1, 0, dtype=torch.int64)
+        heads = len(self.segments[0].parts[0] if self.cut_positions is None else self.cut_positions)
+        blocks = [as_tensor(self._positions(segment), self.device) for segment in self.segments]
+        return torch.cat([block.expand(heads, -1) for block in blocks], dim=1)
+
+    @property
+    def _length(self) -> int:
+        """The tokens of the widest head."""
+        if self.cut_positions is None:
+            return len(self.segments) * self.settings.chunk_tokens
+        return self.cut_positions.shape[1] + (len(self.segments) - 1) * self.settings.chunk_tokens
+
+    def _padding(self, length: int) -> Tensor:
+        """Return the mask [KV heads, length] of the padding, for tokens that start with an uneven cut's."""
+        assert self.counts is not None
+        assert self.cut_positions is not None
+        return torch.arange(length, device=self.device) < self.cut_positions.shape[1] - self.counts[:, None]
+
+    def _masked(self, kv: KV) -> KV:
+        """Return tokens that start with what the last cut left, with a bias that hides their padding."""
+        if self.counts is None:
+            return kv
+        padding = self._padding(kv.keys.shape[1])[:, None]
+        bias = kv.keys.new_zeros(padding.shape) if kv.bias is None else kv.bias
+        return kv._replace(bias=bias.masked_fill(padding, MASKED))
+
+    def _put(self, segment: Segment, parts: Parts) -> None:
+        if self.counts is not None and self._is_cut(segment):
+            real_first = self._padding(parts[0].shape[1]).flatten().byte().argsort(stable=True)
+            parts = [part.flatten(0, 1)[real_first[: self._uneven_total]][None] for part in parts]
+        super()._put(segment, parts)
+
+    def _on_device(self, segment: Segment) -> Parts:
+        parts = super()._on_device(segment)
+        if self.counts is None or self.cut_positions is None or not self._is_cut(segment):
+            return parts
+        ends = self.counts.cumsum(0)[:, None]
+        from_the_end = torch.arange(-self.cut_positions.shape[1], 0, device=self.device)
+        index = (ends + from_the_end).clamp_min(ends - self.counts[:, None])
+        return [part[0][index] for part in parts]
+
+    def _opened(self, segment: Segment) -> KV:
+        opened = super()._opened(segment)
+        return self._masked(opened) if self._is_cut(segment) else opened
+
+    def _candidates(self, kv: KV, positions: Tensor, chunk: int, arrival: Arrival) -> Candidates:
+        return Candidates(
+            kv.keys,
+            kv.values,
+            positions,
+            arrival.queries,
+            self.keep,
+            self.settings,
+            self.layer,
+            chunk,
+            arrival.step,
+            arrival.tally,
+            kv.bias,
+            self.notes,
+            arrival.prompt_keys,
+            arrival.new_prompt,
+            self.rotation,
+        )
 
     def add(self, chunk: int, kv: KV, arrival: Arrival) -> None:
         (heads, size, _), self.device = kv.keys.shape, kv.keys.device
-        added = torch.arange(chunk * size, (chunk + 1) * size, device=self.device).expand(heads, -1)
-        self.positions = torch.cat([self.positions, added], dim=1) if self.segments else added
-        if self.positions.shape[1] <= self.budget or not (arrival.entering or self.method.cut == "always"):
-            return super().add(chunk, kv, arrival)
-        pieces = [*map(self._on_device, self.segments), self.packing.pack(kv)]
-        parts = self._cut([torch.cat(same, dim=1) for same in zip(*pieces, strict=True)], chunk, arrival)
-        first = self.segments[0].chunks.start if self.segments else chunk
-        self.segments, self.cut_tokens = [Segment(range(first, chunk + 1), [])], self.positions.shape[1]
+        if self.chooses_reads:
+            positions = as_tensor(range(chunk * size, (chunk + 1) * size), self.device).expand(heads, -1)
+            self.method.note_chunk(self._candidates(kv, positions, chunk, arrival).copy())
+        if self.method.is_cut_due(self._length + size, arrival.entering, self.settings):
+            # The new chunk stays on the device for the cut, and is not sent to the host and back.
+            self.segments.append(Segment(range(chunk, chunk + 1), self.packing.pack(kv)))
+            self._cut(arrival)
+            return
+        super().add(chunk, kv, arrival)
+        if self.chooses_reads and self.cut_positions is None:
+            del self.segments[: -max(1, self.keep // size)]
+
+    def reconsider(self, arrival: Arrival) -> None:
+        if self.segments and self.method.is_cut_due(self._length, arrival.entering, self.settings):
+            self._cut(arrival)
+
+    def _cut(self, arrival: Arrival) -> None:
+        """Ask the policy what stays, and make that the one segment."""
+        pieces = [self._on_device(segment) for segment in self.segments]
+        parts = [torch.cat(same, dim=1) for same in zip(*pieces, strict=True)]
+        chunks = range(self.segments[0].chunks.start, self.segments[-1].chunks.stop)
+        tokens = self._candidates(self._masked(self.packing.unpack(parts)), self.positions, chunks[-1], arrival)
+        cut = self._ask(tokens)
+        parts = self._survivors(tokens, cut, [gather(part, cut.indices) for part in parts])
+        self.cut_positions = gather(tokens.positions, cut.indices)
+        if cut.frames is not None:
+            self.shifts = cut.frames - self.cut_positions // tokens.frame_tokens
+        elif self.shifts is not None:
+            newer = tokens.positions.shape[1] - self.shifts.shape[1]
+            self.shifts = gather(torch.nn.functional.pad(self.shifts, (0, newer)), cut.indices)
+        self.counts, self._uneven_total = cut.counts, cut.total
+        self.segments = [Segment(chunks, [])]
         self._put(self.segments[0], parts)
 
-    def _scores(self, tokens: Candidates) -> Tensor:
-        scores, wanted = self.method.score(tokens), list(tokens.positions.shape)
-        got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-        name = type(self.method).__name__
-        require(got == wanted, f"{name}.score gave {got}. Return [KV heads, tokens], here {wanted}.")
-        if scores.is_floating_point():
-            self.has_nan = scores.isnan().any() if self.has_nan is None else self.has_nan | scores.isnan().any()
-            if scores.is_cpu:  # elsewhere that would wait for the device
+    def _ask(self, tokens: Candidates) -> Cut:
+        """Return the policy's decision, checked. It is shown copies, so it cannot change the history in place."""
+        name, answer = type(self.method).__name__, self.method.choose_kept(tokens.copy())
+        if answer is None:
+            answer = Kept(~tokens.is_padding)
+        require(isinstance(answer, Kept | Cut), f"{name}.choose_kept gave {type(answer).__name__}. Return a Kept.")
+        cut = answer.as_cut(tokens, name) if isinstance(answer, Kept) else answer
+        require(
+            cut.total <= len(cut.indices) * self.keep,
+            f"{name}.choose_kept kept {cut.total / len(cut.indices):g} tokens a head, and kv.budget="
+            f"{self.method.budget} allows {self.keep}. Keep at most `tokens.keep` on average, or raise the budget.",
+        )
+        if cut.has_nan is not None:
+            self.has_nan = cut.has_nan if self.has_nan is None else self.has_nan | cut.has_nan
+            if cut.has_nan.is_cpu:  # elsewhere that would wait for the device
                 self.require_sound()
-        return scores
+        return cut
+
+    def _survivors(self, tokens: Candidates, cut: Cut, parts: Parts) -> Parts:
+        """Return the survivors' parts as they are stored. This is the last sight of the tokens that go."""
+        return parts if cut.absorbed is None else self.packing.updated(parts, cut.absorbed)
 
     def require_sound(self) -> None:
         require(
@@ -74,116 +211,64 @@ class BoundedHistory(History):
             "Return numbers, or ±inf to force a token in or out. If the keys are NaN too, check the weights.",
         )
 
-    def _cut(self, parts: Parts, chunk: int, arrival: Arrival) -> Parts:
-        """Return the parts of the tokens that the method keeps."""
-        keys, values, bias = self._masked(self.packing.unpack(parts))
-        where = self.layer, chunk, arrival.step, arrival.tally
-        tokens = Candidates(
-            keys, values, self.positions, arrival.queries, self.keep, self.settings, *where, bias, self.notes
+    def chosen(self, chunks: range, spans: Spans, view: View) -> Seen:
+        positions = self.read_positions(chunks, spans)
+        held = sum(len(block) if isinstance(block, range) else block.shape[1] for block in positions)
+        budget, name = self.method.budget_tokens(self.settings), type(self.method).__name__
+        view = replace(view, held=held, budget=budget, notes=self.notes)
+        indices = self.method.choose_read(view) if held else None
+        if indices is None:
+            return self.seen(chunks, spans)
+        heads = len(self.segments[0].parts[0] if self.cut_positions is None else self.cut_positions)
+        is_indices = isinstance(indices, Tensor) and indices.dtype == torch.int64 and indices.ndim == 2
+        require(
+            is_indices and len(indices) in (1, heads) and 0 < indices.shape[1] <= budget,
+            f"{name}.choose_read must return int64 indices [{heads} or 1, n], with n from 1 to the budget's {budget}.",
         )
-        kept = self._select(self._scores(tokens.copy()))  # so that a scorer cannot change the history in place
-        self.positions = gather(self.positions, kept)
-        return self._survivors(tokens, kept, [gather(part, kept) for part in parts])
-
-    def _masked(self, kv: KV) -> KV:
-        """For tokens that start with what the last cut left."""
-        return kv
-
-    def _select(self, scores: Tensor) -> Tensor:
-        return best(scores, self.keep)
-
-    def _survivors(self, tokens: Candidates, kept: Tensor, parts: Parts) -> Parts:
-        """The last sight of the tokens that a cut drops. `parts` holds those at the indices `kept`."""
-        absorbed = self.method.absorb(tokens, kept)
-        return parts if absorbed is None else self.packing.updated(parts, absorbed)
-
-    def _held_positions(self) -> Tensor:
-        return self.positions.flatten()
+        indices = indices.expand(heads, -1).sort(dim=1).values
+        require(0 <= indices.min() <= indices.max() < held, f"{name}.choose_read must choose from range({held}).")
+        if self.cut_positions is None:
+            parts = _gathered([segment.parts for segment in self.segments], indices)
+            block = self.packing.unpack([part.to(self.device, non_blocking=True) for part in parts])
+            return Seen([block], [indices + self.segments[0].chunks.start * self.settings.chunk_tokens], [0])
+        pieces = zip(*map(self._on_device, self.segments), strict=True)
+        keys, values, bias = self._masked(self.packing.unpack([torch.cat(same, dim=1) for same in pieces]))
+        block = KV(
+            gather(keys, indices), gather(values, indices), None if bias is None else gather(bias.mT, indices).mT
+        )
+        shift: Shift = 0
+        if self.shifts is not None:
+            shift = gather(torch.nn.functional.pad(self.shifts, (0, keys.shape[1] - self.shifts.shape[1])), indices)
+        return Seen([block], [gather(self.positions, indices)], [shift])
 
     def kept_share(self) -> Tensor:
         stored = self.segments[-1].chunks.stop * self.settings.chunk_tokens if self.segments else 0
-        return torch.bincount(self._held_positions(), minlength=stored) / len(self.positions)
+        positions = self.positions
+        held = positions.flatten() if self.counts is None else positions[~self._padding(positions.shape[1])]
+        return torch.bincount(held, minlength=stored) / len(positions)
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + _bytes_in(self.notes)
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"positions": self.positions, "cut_tokens": self.cut_tokens, "notes": self.notes}
+        own = {"cut_positions": self.cut_positions, "counts": self.counts, "shifts": self.shifts, "notes": self.notes}
+        return super().state() | own
 
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
         super().restore(state, device)
-        self.positions, self.notes = state["positions"].to(device, torch.int64), copied(state.get("notes", {}), device)
-        if "cut_tokens" in state:
-            self.cut_tokens = state["cut_tokens"]
-            return
-        # A state from an earlier release does not say whether its first segment is what a cut left.
+        if "positions" in state:
+            state = state | {"cut_positions": self._released_cut_positions(state["positions"])}
+        self.cut_positions, self.counts, self.shifts = (
+            copied(state.get(name), device) for name in ("cut_positions", "counts", "shifts")
+        )
+        self.notes = copied(state.get("notes", {}), device)
+        self._uneven_total = self.segments[0].parts[0].shape[1] if self.segments else 0
+
+    def _released_cut_positions(self, positions: Tensor) -> Tensor | None:
+        """Return the cut's part of the positions in an earlier release's state, which lists those of all tokens."""
         size = self.settings.chunk_tokens
-        whole = self.positions.shape[1] == size * sum(len(segment.chunks) for segment in self.segments)
-        if self.segments and not (whole and self.segments[0].parts[0].shape[:2] == (len(self.positions), size)):
-            self.cut_tokens = self.positions.shape[1] - size * (len(self.segments) - 1)
-
-
-class UnevenHistory(BoundedHistory):
-    """`allocation=heads`, after AdaKV: one selection over all of a layer's heads.
-
-    What a cut left is stored end to end, with no padding. While the layer runs, each head is padded in front to one
-    width with masked copies of its oldest token. That width is fixed, so no shape depends on the scores.
-    """
-
-    counts: Tensor | None = None
-    """[KV heads]: the tokens that the last cut left to each."""
-
-    def _padding(self, length: int) -> Tensor:
-        """[KV heads, length]."""
-        if self.counts is None:
-            return torch.zeros(len(self.positions), length, dtype=torch.bool, device=self.device)
-        return torch.arange(length, device=self.device) < self.cut_tokens - self.counts[:, None]
-
-    def _masked(self, kv: KV) -> KV:
-        padding = self._padding(kv.keys.shape[1])[:, None]
-        bias = kv.keys.new_zeros(padding.shape) if kv.bias is None else kv.bias
-        return kv._replace(bias=bias.masked_fill(padding, MASKED))
-
-    def _select(self, scores: Tensor) -> Tensor:
-        (heads, length), width = scores.shape, min(widest(self.keep), scores.shape[1])
-        # Ranks among all heads, in which the newer of equal scores wins and padding comes last.
-        ranks = scores.T.flatten().argsort(stable=True).argsort().view(length, heads).T
-        top = ranks.masked_fill(self._padding(length), -1).topk(width)
-        floor = 2 * self.keep - widest(self.keep)
-        contested = top.values[:, floor:].flatten().topk(heads * (self.keep - floor)).indices
-        won = contested // max(1, width - floor) == torch.arange(heads, device=self.device)[:, None]
-        self.counts = floor + won.sum(1)
-        lost = torch.arange(width, device=self.device) >= self.counts[:, None]
-        oldest = top.indices.masked_fill(lost, length).amin(1, keepdim=True)
-        return torch.where(lost, oldest, top.indices).sort(dim=1).values
-
-    def _survivors(self, tokens: Candidates, kept: Tensor, parts: Parts) -> Parts:
-        assert self.counts is not None
-        last_copy = (torch.arange(kept.shape[1], device=self.device) - kept.shape[1]).expand_as(kept)
-        absorbed = self.method.absorb(tokens, kept, last_copy < -self.counts[:, None])
-        return parts if absorbed is None else self.packing.updated(parts, absorbed)
-
-    def _put(self, segment: Segment, parts: Parts) -> None:
-        if self._is_cut(segment):
-            held = self._padding(self.cut_tokens).flatten().byte().argsort(stable=True)[: len(parts[0]) * self.keep]
-            parts = [part.flatten(0, 1)[held][None] for part in parts]
-        super()._put(segment, parts)
-
-    def _on_device(self, segment: Segment) -> Parts:
-        parts = super()._on_device(segment)
-        if self.counts is None or not self._is_cut(segment):
-            return parts
-        ends = self.counts.cumsum(0)[:, None]
-        index = (ends + torch.arange(-self.cut_tokens, 0, device=self.device)).clamp_min(ends - self.counts[:, None])
-        return [part[0][index] for part in parts]
-
-    def _opened(self, segment: Segment) -> KV:
-        opened = super()._opened(segment)
-        return self._masked(opened) if self._is_cut(segment) else opened
-
-    def _held_positions(self) -> Tensor:
-        return self.positions[~self._padding(self.positions.shape[1])]
-
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"counts": self.counts}
-
-    def restore(self, state: dict[str, Any], device: torch.device) -> None:
-        super().restore(state, device)
-        self.counts = None if state["counts"] is None else state["counts"].to(device)
+        has_all = positions.shape[1] == size * sum(len(segment.chunks) for segment in self.segments)
+        if not self.segments or (has_all and self.segments[0].parts[0].shape[:2] == (len(positions), size)):
+            return None
+        return positions[:, : positions.shape[1] - size * (len(self.segments) - 1)].long()

@@ -1,4 +1,4 @@
-"""What a scorer is shown at a cut."""
+"""What a KV method is shown: the candidates at a cut, and a run's view of what is held."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -8,23 +8,35 @@ from torch import Tensor
 
 from inference.core.cost import Tally
 from inference.core.geometry import Geometry
+from inference.core.rotation import TimeRotation
 from inference.core.run import Notes
 from inference.core.settings import Settings
+from inference.errors import InputError
+
+MASKED = -1e4
+"""The bias of padding. It is finite, so that attention over nothing but padding is too."""
+
+
+def moved(vectors: Tensor, frames: int | Tensor, rotation: TimeRotation | None) -> Tensor:
+    """Return keys or queries as they would be so many latent frames later, or refuse if the model cannot say."""
+    if rotation is None:
+        raise InputError("This denoiser has no `time_rotation`, so its keys cannot be moved. Choose another kv=.")
+    return rotation.move(vectors, frames)
 
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """One layer's history when it is over the budget. Each head has its own tokens, oldest first."""
+    """One layer's history at a cut. Each head has its own tokens, oldest first."""
 
     keys: Tensor
-    """[KV heads, tokens, head size], rotated."""
+    """The keys [KV heads, tokens, head size], rotated for their `positions`."""
     values: Tensor
     positions: Tensor
-    """[KV heads, tokens]: each token's index in the whole video, in the order frame, row, column."""
+    """Each token's index in the whole video [KV heads, tokens], in the order frame, row, column."""
     queries: Tensor | None
-    """[query heads, `query_tokens`, head size]: the last rotated queries of the latest run."""
+    """The last rotated queries of the latest run, [query heads, `query_tokens`, head size]."""
     keep: int
-    """How many tokens each head will keep."""
+    """The number of tokens that a scorer's heads will each keep. A policy's keep at most so many on average."""
     settings: Settings
     layer: int = 0
     chunk: int = 0
@@ -32,16 +44,16 @@ class Candidates:
     step: int = 0
     """The global step."""
     tally: Tally = field(default_factory=Tally)
-    """A scorer may add its own work to `tally.flops`."""
+    """A method may add its own work to `tally.flops`."""
     bias: Tensor | None = None
-    """[KV heads, 1, tokens]: what is added to the logits. Padding, whose scores are ignored, has a very low one."""
+    """The bias [KV heads, 1, tokens] that is added to the logits. Padding, which is never kept, has a very low one."""
     notes: Notes = field(default_factory=dict)
     """The method keeps here what it remembers of this video, in this layer."""
-
-    def copy(self) -> "Candidates":
-        """Return the same candidates in tensors of their own. The notes and the tally are shared."""
-        tensors = {name: value.clone() for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+    prompt_keys: Tensor | None = None
+    """The keys [KV heads, rows, head size] that this layer made of the latest run's prompt. Only a policy gets them."""
+    new_prompt: bool = False
+    """Whether the next chunk to begin has a new prompt."""
+    rotation: TimeRotation | None = None
 
     @property
     def geometry(self) -> Geometry:
@@ -51,23 +63,80 @@ class Candidates:
     def frame_tokens(self) -> int:
         return self.geometry.frame_tokens
 
+    @property
+    def frames(self) -> Tensor:
+        """The latent frame in which each token was made, [KV heads, tokens]."""
+        return self.positions // self.frame_tokens
+
+    @property
+    def is_padding(self) -> Tensor:
+        """The mask [KV heads, tokens] of the copies that fill up a head with fewer tokens than the others."""
+        if self.bias is None:
+            return torch.zeros_like(self.positions, dtype=torch.bool)
+        return self.bias[:, 0] < MASKED / 2
+
+    def moved(self, vectors: Tensor, frames: int | Tensor) -> Tensor:
+        """Return keys or queries as they would be so many latent frames later."""
+        return moved(vectors, frames, self.rotation)
+
+    def unrotated_keys(self) -> Tensor:
+        """Return the keys in fp32 without their rotation in time, as if all were in frame 0."""
+        return self.moved(self.keys.float(), -self.frames)
+
+    def copy(self) -> "Candidates":
+        """Return the same candidates in tensors of their own. The notes and the tally are shared."""
+        tensors = {name: value.clone() for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A run's view of one layer's history, from which a policy chooses what the run reads."""
+
+    queries: Tensor
+    """The run's rotated queries, [query heads, tokens, head size]."""
+    prompt_keys: Tensor | None
+    """The keys [KV heads, rows, head size] that this layer made of the latest prompt."""
+    held: int
+    """The number of tokens to choose from, oldest first. A refresh cannot read those that it replaces."""
+    budget: int
+    """The most tokens that each head may read."""
+    settings: Settings
+    layer: int
+    chunk: int
+    step: int
+    tally: Tally
+    notes: Notes
+    rotation: TimeRotation | None = None
+    oldest_slot: int | None = None
+    """With slot positions, this is the frame at which any older one is seen at the furthest."""
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.settings.geometry
+
+    def moved(self, vectors: Tensor, frames: int | Tensor) -> Tensor:
+        """Return keys or queries as they would be so many latent frames later."""
+        return moved(vectors, frames, self.rotation)
+
 
 class Absorbed(NamedTuple):
-    """What a cut's survivors become by taking in tokens that go."""
+    """The new K/V of a cut's survivors, after they have taken in tokens that go."""
 
     changed: Tensor
-    """[KV heads, survivors]. The others are read only where this is true."""
+    """The mask [KV heads, survivors] of those that change. The other fields are read only where it is true."""
     values: Tensor
-    log_sizes: Tensor
+    log_sizes: Tensor | None
+    """The log of how many tokens each stands for, if the method counts them."""
     keys: Tensor | None = None
-    """None if the survivors keep their own."""
+    """The rotated keys, or None if the survivors keep their own."""
 
 
 def best(scores: Tensor, count: int) -> Tensor:
-    """Each row's indices of the `count` highest scores, in order of index. Of equal scores, the newer wins."""
+    """Return each row's indices of the `count` highest scores, in order of index. Of equal scores, the newer wins."""
     return scores.argsort(dim=1, stable=True)[:, -count:].sort(dim=1).values
 
 
 def gather(tensor: Tensor, indices: Tensor) -> Tensor:
-    """[heads, tokens, ...] at each head's own indices."""
+    """Return a tensor [heads, tokens, ...] at each head's own indices."""
     return tensor[torch.arange(len(tensor), device=tensor.device)[:, None], indices]

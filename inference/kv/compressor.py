@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from inference.core.settings import Settings
-from inference.errors import require
+from inference.errors import require, require_choice
 from inference.kv.allocation import Allocation, check_allocation
 from inference.kv.history import History
 from inference.kv.packing import Packed, Unpacked
@@ -24,12 +24,16 @@ class KVCompressor:
     """Keep the history in host memory, and fetch it a layer ahead."""
     allocation: Allocation = "even"
     """How the budget is spread: `even`, `pyramid` over the layers, a list of shares by layer, or among `heads`."""
+    positions: str | None = None
+    """`slot` moves what is kept up to the run that reads it, `absolute` leaves it, and None is the model's own way."""
 
     def __post_init__(self) -> None:
         known = self.bits is None or (isinstance(self.bits, int) and self.bits in (8, 4, 2))
         require(known, f"kv.bits={self.bits} is not known. Choose from 8, 4, 2, or null for no packing.")
         require(isinstance(self.offload, bool), f"kv.offload={self.offload} must be true or false.")
         check_allocation(self.allocation)
+        if self.positions is not None:
+            require_choice("kv.positions", self.positions, ("absolute", "slot"))
 
     @property
     def sees_all(self) -> bool:
@@ -44,6 +48,16 @@ class KVCompressor:
     @property
     def reads_hidden(self) -> bool:
         """Whether it needs each layer's input and all its heads, which only `denoiser=torch` on one device has."""
+        return False
+
+    @property
+    def needs_layers(self) -> bool:
+        """Whether it is shown the prompt's keys and each run's queries, which stay inside an ONNX graph."""
+        return False
+
+    @property
+    def chooses_reads(self) -> bool:
+        """Whether a run reads only a chosen part of what is held."""
         return False
 
     @property
@@ -72,6 +86,10 @@ class KVCompressor:
     def history_bytes(self, settings: Settings, chunks: int) -> int:
         """What all layers store when the sampler could read this many finished chunks."""
         return self.bytes_for(settings, chunks * settings.chunk_tokens) if chunks else 0
+
+    def bytes_read(self, settings: Settings, chunks: int) -> int:
+        """Return the part of `history_bytes` that one run reads."""
+        return self.history_bytes(settings, chunks)
 
     def tokens_seen(self, settings: Settings, chunks: NDArray[np.int64], late: NDArray[np.int64]) -> NDArray[np.int64]:
         """What a head holds of so many finished chunks, the last `late` of them stored with no chunk entering."""

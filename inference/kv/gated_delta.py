@@ -19,6 +19,7 @@ from inference.kv.bounded import BoundedHistory
 from inference.kv.delta_rule import fold, gating
 from inference.kv.eviction import Candidates, Evicting
 from inference.kv.history import History
+from inference.kv.kept import Cut
 from inference.kv.packing import Parts
 from inference.support.resources import bundled
 
@@ -125,7 +126,7 @@ class FoldingHistory(BoundedHistory):
         self.parameters = Parameters(*(tensor.to(self.device) for tensor in self.parameters))
         return self.parameters
 
-    def _survivors(self, tokens: Candidates, kept: Tensor, parts: Parts) -> Parts:
+    def _survivors(self, tokens: Candidates, cut: Cut, parts: Parts) -> Parts:
         keys, values = tokens.keys[:, : -tokens.keep].float(), tokens.values[:, : -tokens.keep].float()
         fitted, whole = self._fitted(), values.mT.flatten(0, 1)
         g, beta = gating(fitted.a_proj @ whole, fitted.b_proj @ whole + fitted.b_bias, fitted.a_log, fitted.dt_bias)

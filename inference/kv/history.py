@@ -3,17 +3,20 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from inference.core.components import TokenPositions
 from inference.core.cost import Tally
+from inference.core.rotation import TimeRotation
 from inference.core.run import KV, Heads
-from inference.core.schedule import Retained
+from inference.core.schedule import Retained, SinkAverage
+from inference.kv.candidates import View, moved
 from inference.kv.offload import Fetch, to_host
 from inference.kv.packing import Parts, Unpacked
+from inference.kv.positions import Shift
 
 
 @dataclass(eq=False)
@@ -32,7 +35,7 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Arrival:
-    """What is known when a chunk is stored."""
+    """The circumstances in which a chunk is stored."""
 
     queries: Tensor | None = None
     """The last `query_tokens` of the latest run."""
@@ -40,6 +43,17 @@ class Arrival:
     """Whether a new chunk enters at this step."""
     step: int = 0
     tally: Tally = field(default_factory=Tally)
+    prompt_keys: Tensor | None = None
+    new_prompt: bool = False
+    """Whether the chunk that enters has a new prompt."""
+
+
+class Seen(NamedTuple):
+    """The blocks of history that a run reads, with each one's token positions and the shift that a policy gave it."""
+
+    blocks: list[KV]
+    positions: list[TokenPositions]
+    shifts: list[Shift]
 
 
 Spans = Sequence[range] | None
@@ -47,6 +61,11 @@ Spans = Sequence[range] | None
 
 
 class History:
+    """Holds whole chunks, packed and offloaded as the kv method asks."""
+
+    chooses_reads = False
+    """Whether runs read through `chosen`."""
+    rotation: TimeRotation | None = None
     query_tokens = 0
     """How many of a run's last queries `add` needs."""
     has_nan: Tensor | None = None
@@ -57,6 +76,8 @@ class History:
         self.segments: list[Segment] = []
         self.device = torch.device("cpu")
         self._stream: torch.cuda.Stream | None = None
+        self._averaged_sinks: Parts = []
+        """The keys, without their rotation in time, and the values of sinks that are a moving average."""
 
     def _placed(self, parts: Parts) -> Parts:
         return [to_host(part, self.device) if self.offload else part.to(self.device) for part in parts]
@@ -71,12 +92,24 @@ class History:
         self.prefetch(segment.chunks)
         return segment.parts if segment.fetch is None else segment.fetch.result()
 
+    def moved(self, keys: Tensor, shift: Shift) -> Tensor:
+        """Return keys as they would be so many latent frames later."""
+        if isinstance(shift, int) and shift == 0:
+            return keys
+        return moved(keys, shift, self.rotation)
+
+    def owned(self, kv: KV) -> KV:
+        """Return a run's K/V in memory that can be kept. They may be views of a whole batch's."""
+        return KV(kv.keys.clone(), kv.values.clone())
+
     def add(self, chunk: int, kv: KV, arrival: Arrival) -> None:
         self.device = kv.keys.device
         self.segments.append(Segment(range(chunk, chunk + 1), self._placed(self.packing.pack(kv))))
 
     def rewrite(self, first: int, kv: KV) -> None:
         """Replace the K/V of the held tokens from position `first` on. One that stands for several stays as it is."""
+        if first == 0:
+            self._averaged_sinks = []
         for segment in self.segments:
             positions = self._positions(segment)
             if isinstance(positions, range):
@@ -89,7 +122,28 @@ class History:
             replaced = (index >= 0) & ~self.packing.is_merged(held)
             self._put(segment, [torch.where(replaced, new, old) for new, old in zip(fresh, held, strict=True)])
 
+    def reconsider(self, arrival: Arrival) -> None:
+        """Let a policy choose again what it keeps, although no chunk has come."""
+
+    def _average_into_sinks(self, leaving: Segment, average: SinkAverage) -> None:
+        """Take a chunk into the sinks, token by token. Each product and the sum are rounded, as upstream's are."""
+        sinks, size = self.segments[0], leaving.parts[0].shape[1]
+        frames = torch.arange(size, device=self.device)[None] * average.chunk_frames // size
+
+        def unrotated(segment: Segment) -> Parts:
+            keys, values, _ = self._opened(segment)
+            return [self.moved(keys, -frames - segment.chunks.start * average.chunk_frames), values]
+
+        pairs = zip(self._averaged_sinks or unrotated(sinks), unrotated(leaving), strict=True)
+        keys, values = self._averaged_sinks = [average.decay * old + (1 - average.decay) * new for old, new in pairs]
+        self._put(sinks, self.packing.pack(KV(self.moved(keys, frames), values.clone())))
+
     def forget(self, retained: Retained) -> None:
+        """Drop the chunks that are not retained."""
+        if retained.average is not None:
+            for segment in self.segments:
+                if segment.chunks[-1] not in retained:
+                    self._average_into_sinks(segment, retained.average)
         self.segments = [segment for segment in self.segments if segment.chunks[-1] in retained]
 
     def prefetch(self, chunks: range) -> None:
@@ -119,23 +173,36 @@ class History:
                 if start < stop:
                     yield segment, slice(start, stop)
 
-    def read(self, chunks: range, spans: Spans = None) -> list[KV]:
-        """What is kept of these chunks, oldest first. A cut's survivors are seen all together."""
-        blocks = []
+    def _shift(self, segment: Segment, tokens: slice) -> Shift:
+        return 0
+
+    def seen(self, chunks: range, spans: Spans = None) -> Seen:
+        """Return what is kept of these chunks, oldest first. A cut's survivors are seen all together."""
+        seen = Seen([], [], [])
         for segment, tokens in self._seen(chunks, spans):
-            keys, values, bias = segment.opened = segment.opened or self._opened(segment)
-            part = (
-                None
-                if spans is None
-                else KV(keys[:, tokens], values[:, tokens], None if bias is None else bias[..., tokens])
-            )
-            blocks.append(part or segment.opened)
-        return blocks
+            block = segment.opened = segment.opened or self._opened(segment)
+            if spans is not None:
+                bias = None if block.bias is None else block.bias[..., tokens]
+                block = KV(block.keys[:, tokens], block.values[:, tokens], bias)
+            seen.blocks.append(block)
+            seen.positions.append(self._positions_in(segment, tokens))
+            seen.shifts.append(self._shift(segment, tokens))
+        return seen
+
+    def chosen(self, chunks: range, spans: Spans, view: View) -> Seen:
+        """Return the part of `seen` that a policy chooses for this run."""
+        raise NotImplementedError
+
+    def read(self, chunks: range, spans: Spans = None) -> list[KV]:
+        return self.seen(chunks, spans).blocks
+
+    def _positions_in(self, segment: Segment, tokens: slice) -> TokenPositions:
+        positions = self._positions(segment)
+        return positions[tokens] if isinstance(positions, range) else positions[:, tokens]
 
     def read_positions(self, chunks: range, spans: Spans = None) -> list[TokenPositions]:
-        """Of the blocks that `read` gives."""
-        found = ((self._positions(segment), tokens) for segment, tokens in self._seen(chunks, spans))
-        return [whole[tokens] if isinstance(whole, range) else whole[:, tokens] for whole, tokens in found]
+        """Return the positions of the blocks that `read` would give, without opening them."""
+        return [self._positions_in(segment, tokens) for segment, tokens in self._seen(chunks, spans)]
 
     def complete(self, attended: Tensor, heads: Heads) -> Tensor:
         """A run's attention result, plus what the history holds in another form than tokens."""
@@ -154,15 +221,20 @@ class History:
         return None
 
     @property
+    def _segment_bytes(self) -> int:
+        return sum(part.untyped_storage().nbytes() for segment in self.segments for part in segment.parts)
+
+    @property
     def nbytes(self) -> int:
-        tensors = [part for segment in self.segments for part in segment.parts] + self.packing.shared
-        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        besides = self.packing.shared + self._averaged_sinks
+        return self._segment_bytes + sum(tensor.untyped_storage().nbytes() for tensor in besides)
 
     def state(self) -> dict[str, Any]:
         segments = [(segment.chunks.start, segment.chunks.stop, segment.parts) for segment in self.segments]
-        return {"segments": segments, "shared": self.packing.shared}
+        return {"segments": segments, "shared": self.packing.shared, "averaged_sinks": self._averaged_sinks}
 
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
         self.device = device
         self.segments = [Segment(range(start, stop), self._placed(parts)) for start, stop, parts in state["segments"]]
+        self._averaged_sinks = [tensor.to(device) for tensor in state.get("averaged_sinks", ())]
         self.packing.shared[:] = [tensor.to(device) for tensor in state["shared"]]

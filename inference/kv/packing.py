@@ -51,7 +51,12 @@ class Unpacked:
         return parts[0].new_zeros(*parts[0].shape[:2], 1, dtype=torch.bool)
 
     def updated(self, parts: Parts, absorbed: Absorbed) -> Parts:
-        raise NotImplementedError("Tokens that merge must be stored with their sizes, by `Counted`.")
+        """Return the parts with new K/V in the tokens that changed. Only those vectors are rounded again."""
+        values = absorbed.values.to(self.dtype)
+        keys = values if absorbed.keys is None else absorbed.keys.to(self.dtype)
+        unchanged = len(parts) // 2 if absorbed.keys is None else 0
+        pairs = zip(self.pack(KV(keys, values))[unchanged:], parts[unchanged:], strict=True)
+        return parts[:unchanged] + [torch.where(absorbed.changed[..., None], new, old) for new, old in pairs]
 
 
 def hadamard(size: int) -> Tensor:
@@ -139,9 +144,7 @@ class Counted(Unpacked):
         return parts[-1] > 0
 
     def updated(self, parts: Parts, absorbed: Absorbed) -> Parts:
-        """Only the vectors that changed are rounded again."""
-        values, unchanged = absorbed.values.to(self.dtype), len(parts) // 2 if absorbed.keys is None else 0
-        keys = values if absorbed.keys is None else absorbed.keys.to(self.dtype)
-        fresh = [*self.inner.pack(KV(keys, values))[unchanged:], absorbed.log_sizes[..., None].to(self.dtype)]
-        pairs = zip(fresh, parts[unchanged:], strict=True)
-        return parts[:unchanged] + [torch.where(absorbed.changed[..., None], new, old) for new, old in pairs]
+        log_sizes = parts[-1]
+        if absorbed.log_sizes is not None:
+            log_sizes = torch.where(absorbed.changed, absorbed.log_sizes.to(self.dtype), log_sizes[..., 0])[..., None]
+        return [*self.inner.updated(parts[:-1], absorbed), log_sizes]

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from inference.core.cost import Tally
+from inference.core.rotation import TimeRotation
 from inference.core.run import KV, Route, Run, RunKey
 from inference.core.schedule import Retained
 from inference.core.settings import Settings
 from inference.kv.compressor import KVCompressor
 from inference.kv.history import Arrival, History
+from inference.kv.in_place import InPlaceHistory
 
 
 def _owned(kv: KV) -> KV:
@@ -22,11 +24,29 @@ def _owned(kv: KV) -> KV:
 class KVStore:
     """Keeps each run's K/V for as long as its route asks. `KVCache` decides which of them a run sees."""
 
-    def __init__(self, compressor: KVCompressor, settings: Settings, promotes: bool = False, lanes: int = 1) -> None:
-        """If `promotes` is set, chunks get no clean run, and the K/V of their last run become their history."""
+    def __init__(
+        self,
+        compressor: KVCompressor,
+        settings: Settings,
+        promotes: bool = False,
+        lanes: int = 1,
+        rotation: TimeRotation | None = None,
+        window_slots: int | None = None,
+    ) -> None:
+        """If `promotes` is set, chunks get no clean run, and the K/V of their last run become their history.
+
+        `window_slots` is the number of chunks in a sliding window that lies where attention reads it.
+        """
+        self.settings, self._rotation, self._window_slots = settings, rotation, window_slots
+        self.notes_prompts = compressor.needs_layers
+        self.prompt_keys: dict[int, Tensor] = {}
+        """For each history, the keys of the latest run's prompt, if the method is shown them."""
+        self._unaware_of_prompt: set[int] = set()
+        """The histories that have not yet been told of this step's new prompt."""
+        self.tokens_read_peak = 0
         self.geometry, self.promotes = settings.geometry, promotes
         methods = compressor.by_layer(settings)
-        self._methods, self._settings, self.lanes = methods, settings, lanes
+        self._methods, self.lanes = methods, lanes
         self.history = self._empty_history()
         """The history of each layer in the first lane, and then those of any further lanes."""
         self.held: list[dict[RunKey, KV]] = [{} for _ in methods]
@@ -39,9 +59,16 @@ class KVStore:
         self.history_bytes_peak = 0
         self.held_bytes_peak = 0
 
+    def _new_history(self, layer: int, method: KVCompressor) -> History:
+        if self._window_slots is None:
+            history = method.history(layer, self.settings)
+        else:
+            history = InPlaceHistory(method.packing(self.settings), self._window_slots)
+        history.rotation = self._rotation
+        return history
+
     def _empty_history(self) -> list[History]:
-        layers = list(enumerate(self._methods))
-        return [method.history(layer, self._settings) for _ in range(self.lanes) for layer, method in layers]
+        return [self._new_history(*layer) for _ in range(self.lanes) for layer in enumerate(self._methods)]
 
     def restart(self) -> None:
         """Drop all K/V, and all that a method remembers of them. The chunks that follow start a new history."""
@@ -51,9 +78,19 @@ class KVStore:
         """Return the place in `history` of a layer's history in a lane."""
         return lane * len(self._methods) + layer
 
-    def begin_step(self, step: int, retained: Retained, entering: bool) -> None:
-        """Start a step, after whose clean run only the `retained` chunks are read. `entering` is true if one enters."""
+    def begin_step(self, step: int, retained: Retained, entering: bool, new_prompt: bool = False) -> None:
+        """Start a step, after whose clean run only the `retained` chunks are read.
+
+        `entering` says that a chunk enters at this step, and `new_prompt` that a new prompt starts with it.
+        """
         self.step, self._retained, self._entering = step, retained, entering
+        self._unaware_of_prompt = set(range(len(self.history))) if new_prompt else set()
+
+    def note_prompt(self, layer: int, run: Run) -> None:
+        """Note the keys that the layer has made of a run's prompt."""
+        prompt = run.caption.kv.get(layer)
+        if run.caption.is_prompt and prompt is not None:
+            self.prompt_keys[self.index(layer, run.route.lane)] = prompt.keys
 
     def in_flight(self, layer: int, key: RunKey) -> KV:
         """Return a run's K/V from this step, or else from when it last ran."""
@@ -81,7 +118,7 @@ class KVStore:
             self._rewrite(index, route, kv, last_queries)
             return
         if route.stores:
-            self._add_to_history(index, route.chunk, _owned(kv), last_queries)
+            self._add_to_history(index, route.chunk, self.history[index].owned(kv), last_queries, run.needs_velocity)
             return
         if self.promotes and last_queries is not None and not route.blind:
             self._latest_queries[index] = last_queries.clone(memory_format=torch.contiguous_format)
@@ -92,18 +129,26 @@ class KVStore:
             self._this_step[layer][route.key] = kv
 
     def _rewrite(self, index: int, route: Route, kv: KV, queries: Tensor | None) -> None:
-        """Replace the history of a span. The run also stands in for the clean run of the span's last chunk."""
+        """Replace the history of a span. The run may also stand in for the clean run of the span's last chunk."""
         assert route.span is not None
         self.history[index].rewrite(route.span.start * self.geometry.frame_tokens, kv)
-        if not self.promotes:  # a promoted chunk is in the history already
+        if route.stores and not self.promotes:
             tokens = self.geometry.chunk_tokens
             last_chunk = KV(kv.keys[:, -tokens:], kv.values[:, -tokens:])
             self._add_to_history(index, route.chunk, _owned(last_chunk), queries)
+        elif index in self._unaware_of_prompt:  # the chunk is in the history already
+            self.history[index].reconsider(self._arrival(index, queries, entering=True))
 
-    def _add_to_history(self, index: int, chunk: int, kv: KV, queries: Tensor | None) -> None:
+    def _arrival(self, index: int, queries: Tensor | None, entering: bool) -> Arrival:
+        new_prompt = index in self._unaware_of_prompt
+        self._unaware_of_prompt.discard(index)
+        return Arrival(queries, entering, self.step, self.tally, self.prompt_keys.get(index), new_prompt)
+
+    def _add_to_history(self, index: int, chunk: int, kv: KV, queries: Tensor | None, early: bool = False) -> None:
+        """Store a chunk. One that its own last step stores is `early`: the next chunk is about to enter."""
         self.history[index].forget(self._retained)
         if chunk in self._retained:
-            self.history[index].add(chunk, kv, Arrival(queries, self._entering, self.step, self.tally))
+            self.history[index].add(chunk, kv, self._arrival(index, queries, self._entering or early))
 
     def end_layer(self, layer: int) -> None:
         """Drop what was kept only for this step's runs."""
@@ -155,6 +200,8 @@ class KVStore:
             "history": [history.state() for history in self.history],
             "held": [{key: [kv.keys, kv.values] for key, kv in held.items()} for held in self.held],
             "queries": self._latest_queries,
+            "prompt_keys": self.prompt_keys,
+            "tokens_read_peak": self.tokens_read_peak,
             "counts": [self.tally.attended_pairs, self.history_bytes_peak, self.held_bytes_peak],
         }
 
@@ -167,4 +214,6 @@ class KVStore:
             for held in state["held"]
         ]
         self._latest_queries = {layer: queries.to(device) for layer, queries in state["queries"].items()}
+        self.prompt_keys = {index: keys.to(device) for index, keys in state.get("prompt_keys", {}).items()}
+        self.tokens_read_peak = state.get("tokens_read_peak", 0)
         self.tally.attended_pairs, self.history_bytes_peak, self.held_bytes_peak = state["counts"]

@@ -28,11 +28,11 @@ class Window(Evicting):
     def check(self, settings: Settings) -> None:
         super().check(settings)
         require(
-            self._tokens_in("kv.sinks", self.sinks, settings) < self.budget_tokens(settings),
+            self.tokens_in("kv.sinks", self.sinks, settings) < self.budget_tokens(settings),
             f"kv.sinks={self.sinks} takes all of kv.budget={self.budget}. Use fewer sinks, or a larger budget.",
         )
 
     def score(self, tokens: Candidates) -> Tensor:
         first = tokens.positions.min()  # this is 0 unless the history has been restarted
-        is_sink = tokens.positions < first + self._tokens_in("kv.sinks", self.sinks, tokens.settings)
+        is_sink = tokens.positions < first + self.tokens_in("kv.sinks", self.sinks, tokens.settings)
         return tokens.positions.masked_fill(is_sink, torch.iinfo(torch.int64).max)

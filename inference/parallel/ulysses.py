@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from inference.core.components import AttentionBackend, Denoiser, adapt
+from inference.core.rotation import TimeRotation
 from inference.core.run import KV, Attention, Cache, Heads, Run
 from inference.errors import require
 from inference.parallel.group import Group
@@ -92,6 +93,10 @@ class SharedDenoiser(Denoiser):
 
     def embed(self, latent: Tensor) -> Tensor:
         return self.denoiser.embed(latent)
+
+    @property
+    def time_rotation(self) -> TimeRotation | None:
+        return adapt(self.denoiser, Denoiser).time_rotation
 
     def null_caption(self) -> Tensor:
         return self.denoiser.null_caption()

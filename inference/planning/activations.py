@@ -59,9 +59,21 @@ def _fused_scratch(job: Job, tokens: int) -> int:
     return tokens * (wide * result + g.mlp_width * activated + 3 * g.width * g.itemsize) + unpacked
 
 
+def _reads_in_place(job: Job, work: Work) -> bool:
+    """Return whether every run on a GPU finds its window in place. A refresh does not."""
+    has_refresh = work.run_frames > job.settings.geometry.chunk_frames
+    return job.window_slots is not None and job.attention.ignores_order and not has_refresh
+
+
 def _joined_bytes(job: Job, work: Work) -> float:
     """A GPU's join buffer, which stays for the whole of a layer."""
-    uses_it = job.on_gpu and work.seen_chunks > 1 and not job.kv.adds_bias and job.attention.pairs is None
+    uses_it = (
+        job.on_gpu
+        and not _reads_in_place(job, work)
+        and work.seen_chunks > 1
+        and not job.kv.adds_bias
+        and job.attention.pairs is None
+    )
     return uses_it * work.seen_chunks * layer_kv_bytes(job)
 
 
@@ -69,7 +81,7 @@ def _attention_scratch(job: Job, work: Work) -> float:
     g = job.settings.geometry
     seen, bf16, group = work.seen_chunks * layer_kv_bytes(job), g.dtype == "bfloat16", g.heads // g.kv_heads
     if job.on_gpu:
-        copies = (work.seen_chunks > 1 and not _joined_bytes(job, work)) * seen
+        copies = (work.seen_chunks > 1 and not _joined_bytes(job, work) and not _reads_in_place(job, work)) * seen
         copies += _halves(job) * (seen + group * layer_kv_bytes(job))  # in fp16, with the queries and their result
     elif job.attention.reads_in_place and bf16:
         copies = seen * (2 / g.kv_heads if g.chunk_tokens >= BLOCKED_FROM_TOKENS else 1)  # one KV head in fp32

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from inference.core.components import CodecFootprint
 from inference.job import Job
+from inference.kv.policy import Policy
 from inference.planning.activations import head_share, layer_kv_bytes, step_bytes
 from inference.planning.weights import (
     dit_bytes,
@@ -79,8 +80,17 @@ def estimate_memory(job: Job, work: Work) -> Memory:
         streamed = sum(dit.layers) if settings.offload else 0
         fetched = LAYERS_ON_GPU * max(dit.layers) if settings.offload else 0
         parked = history if job.kv.offload else 0
-        history_here = history - parked + LAYERS_ON_GPU * parked // settings.geometry.layers
-        moved, runtime = streamed + parked, RUNTIME_BYTES if job.shares_memory else CUDA_RUNTIME_BYTES
+        read = int(job.schedule.lanes * job.kv.bytes_read(settings, work.history_chunks) * head_share(job))
+        fetched_kv = read if job.kv.offload else 0
+        history_here = history - parked + LAYERS_ON_GPU * fetched_kv // settings.geometry.layers
+        if (
+            job.kv.offload and job.kv.chooses_reads and isinstance(job.kv, Policy)
+        ):  # what the method notes of each chunk stays on the GPU
+            tokens = min(work.history_chunks * settings.chunk_tokens, job.kv.limit_tokens(settings))
+            history_here += max(0, history - job.kv.bytes_for(settings, tokens))
+        if job.window_slots is not None:  # the run's own chunk has a slot in every layer
+            history_here = int(job.window_slots * job.schedule.lanes * settings.geometry.layers * layer_kv_bytes(job))
+        moved, runtime = streamed + fetched_kv, RUNTIME_BYTES if job.shares_memory else CUDA_RUNTIME_BYTES
         gpu = peak(gpu_text, dit.total - streamed, fetched + history_here + sampling)
         held, working = streamed + fetched, PINNED * parked + encoder + frames
         if job.shares_memory:

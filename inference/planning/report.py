@@ -45,6 +45,7 @@ def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     halves = "encoder and decoder" if job.prefix_frames else "the decoder"
     yield _row("VAE weights", gigabytes(memory.vae), halves + ", with its state" * settings.geometry.causal_vae)
     yield _row("K/V, finished chunks", gigabytes(memory.history), parked)
+    yield _row("read by one run", f"{work.tokens_read:,} tokens", "of those, for each head")
     yield _row("K/V, kept for reuse", gigabytes(memory.in_flight))
     yield _row("activations", gigabytes(memory.activations), f"up to {work.step_runs:.0f} runs a step")
     yield _row("decoding", gigabytes(memory.decoding), "between steps, beside the DiT and its K/V")

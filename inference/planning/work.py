@@ -31,6 +31,8 @@ class Work:
     """Runs whose K/V live for one layer."""
     seen_chunks: float = 0
     """By one run, its own included."""
+    tokens_read: int = 0
+    """The tokens of history that one head reads in one run."""
     residual_runs: float = 0
     """Runs whose residuals are kept, so that layers can be skipped."""
 
@@ -47,7 +49,8 @@ class _Walk:
         self.skips_layers = bool(job.reuse.skippable_layers(self.geometry.layers))
         self.count_pairs = job.attention.pairs
         self.layers = job.kv.by_layer(job.settings) if job.kv.differs_by_layer else [job.kv]
-        self.choices = [job.reuse.fixed_choice(step, clock) for step in range(clock.steps)]
+        first_steps = self.schedule.steps_of(self.schedule.prefix_chunks)
+        self.choices = [job.reuse.fixed_choice(step, clock) for step in range(max(clock.steps, first_steps))]
         self.work = Work(runs_exact=None not in self.choices and not self.skips_layers)
 
     def _history_tokens(self, kv: KVCompressor, route: Route, repeats: int) -> NDArray[np.int64]:
@@ -66,7 +69,9 @@ class _Walk:
         """Of self-attention, in all the layers that attend."""
         geometry, pairs = self.geometry, []
         for kv in self.layers:
-            others = self._history_tokens(kv, route, repeats) + len(route.neighbours) * geometry.chunk_tokens
+            neighbours = len(route.neighbours) * geometry.chunk_tokens
+            others = self._history_tokens(kv, route, repeats) + neighbours
+            self.work.tokens_read = max(self.work.tokens_read, int(others[-1]) - neighbours)
             self.work.seen_chunks = max(self.work.seen_chunks, (int(others[-1]) + tokens) / geometry.chunk_tokens)
             if self.count_pairs is None:
                 pairs.append(tokens * (int(others.sum()) + repeats * tokens))

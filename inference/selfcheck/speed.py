@@ -140,7 +140,9 @@ def measure(job: Job, device: torch.device, fusion: Fusion | None, clock: Clock 
     def sampler() -> Sampler:
         rows = torch.randn(job.prompt_rows, geometry.text_channels, generator=torch.Generator().manual_seed(0))
         noise = Noise(0, geometry.latent_shape(geometry.chunk_frames), device)
-        return Sampler(Job(settings, NoReuse(), Native(), min(job.chunks, 4)), dit, Inputs([(0, rows)], noise))
+        return Sampler(
+            Job(settings, NoReuse(), Native(), min(job.chunks, 4), on_gpu=job.on_gpu), dit, Inputs([(0, rows)], noise)
+        )
 
     sampler().advance()  # compiles, and tunes
     timed, watch.layer_seconds, started = sampler(), 0, watch.now()

@@ -34,8 +34,11 @@ class Viewer:
 
     def steer(self, chance):
         while self.random.random() < chance:
-            rows = self.new_rows()
-            self.prompts[self.live.set_prompt(prompt_embeds=rows)] = rows
+            self.set_prompt()
+
+    def set_prompt(self):
+        rows = self.new_rows()
+        self.prompts[self.live.set_prompt(prompt_embeds=rows)] = rows
 
     def at_step(self, *_):
         self.stepping[0].steer(0.1)
@@ -63,10 +66,10 @@ def steer_and_fork(pipe, seed, **arguments):
     for _ in range(viewer.random.randint(2, 4)):
         viewer.step()
     twin = viewer.fork()
+    twin.set_prompt()
     for _ in range(5):
         viewer.step()
         twin.step()
-    assert len(viewer.prompts) > 1 or len(twin.prompts) > 1
     assert not np.array_equal(viewer.chunks[-1], twin.chunks[-1])
     viewer.check()
     twin.check()
@@ -106,7 +109,11 @@ def test_wan_under_each_kv_method(wan, kv, tmp_path):
     "overrides",
     [
         "reuse=first_block",
-        "reuse.clean_runs=false",
+        "+reuse.clean_runs=false",
+        "preset=realtime",
+        "preset=realtime model.sampler.global_sink=false",
+        "preset=realtime model.sampler.sink_decay=0.7 model.sampler.positions=slot",
+        "preset=realtime kv=digest kv.positions=slot kv.cut=on_entry",
         "model.sampler.global_sink=false",
         "model.sampler.global_sink=false model.sampler.window_frames=7 model.sampler.sink_frames=2 kv.bits=4",
         "model.sampler.window_frames=null",

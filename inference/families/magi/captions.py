@@ -67,7 +67,7 @@ class Captions:
         self.chunks, self.max_rows = chunks, max_rows
         if special is not None and "NEG_PROMPT" in flags:
             null = torch.cat([special.negative.to(null.device), null[:-NEGATIVE_ROWS]])
-        self.null = Caption(null)
+        self.null = Caption(null, is_prompt=False)
         self._latest: dict[tuple[int, tuple[int, ...]], Caption] = {}
 
     def for_chunk(self, chunk: int) -> Caption:

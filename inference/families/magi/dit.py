@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from inference.attention.dense import auto_attention
 from inference.core.dit import Batch, LayeredDiT
+from inference.core.rotation import TimeRotation
 from inference.core.run import Attention, Run
 from inference.families.magi.block import Block, Norm
 from inference.families.magi.rotary import rotary_table
@@ -109,6 +110,11 @@ class MagiDiT(LayeredDiT):
 
     def embed(self, latent: Tensor) -> Tensor:
         return self.outer.embed_patches(self.outer.to_patches(latent))
+
+    @property
+    def time_rotation(self) -> TimeRotation:
+        bands = self.outer.bands
+        return TimeRotation(bands.detach(), slice(len(bands)), slice(3 * len(bands), 4 * len(bands)))
 
     def null_caption(self) -> Tensor:
         return self.outer.null_rows[:NULL_CAPTION_ROWS]

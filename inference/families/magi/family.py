@@ -48,7 +48,7 @@ class MagiDiffusion(Diffusion):
         ):
             return None
         if route.chunk not in self._negative:
-            self._negative[route.chunk] = self.negatives.for_chunk(route.chunk)
+            self._negative[route.chunk] = replace(self.negatives.for_chunk(route.chunk), is_prompt=False)
         return self._negative[route.chunk]
 
     def run(self, route: Route, latent: Tensor, own: int | None, step: int) -> Run:
@@ -122,6 +122,7 @@ class Magi(Family):
 
     runs_token_subsets = True
     steerable = True
+    moves_keys = True
     released_dtype = "bfloat16"
 
     def __init__(self, settings: Settings) -> None:
@@ -161,6 +162,11 @@ class Magi(Family):
     @property
     def cost(self) -> MagiCost:
         return MagiCost(self.settings.geometry, self.model, batches=self.settings.compile is not True)
+
+    @property
+    def trained_frames(self) -> int | None:
+        sampler = self.model.sampler
+        return max(sampler.noise2clean_kvrange) * sampler.chunk_width if sampler.noise2clean_kvrange else None
 
     def clean_prompt(self, prompt: str) -> str:
         return clean_prompt(prompt, self.model.vocabulary)

@@ -3,11 +3,10 @@
 A run has one time for all its frames, so a modulated norm is a layer norm with that time's weight and bias.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from inference.core.dit import Batch, Fusable
@@ -17,38 +16,43 @@ from inference.families.wan.shape import WanShape
 from inference.kernels.products import Linear
 
 
-def modulated(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], (1 + scale).to(x.dtype), shift.to(x.dtype), eps)
+def modulated(x: Tensor, shift: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return F.layer_norm(x, gain.shape, gain, shift, eps)
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
-    return rearrange(x, "tokens (heads size) -> heads tokens size", heads=heads)
+    """Return a view [heads, tokens, head size] of tokens [..., tokens, D]."""
+    return x.view(x.shape[-2], heads, -1).transpose(0, 1)
 
 
 def _by_token(x: Tensor) -> Tensor:
-    return rearrange(x, "heads tokens size -> tokens (heads size)").contiguous()
+    """Return heads [heads, tokens, head size] as tokens [1, tokens, D]."""
+    return x.transpose(0, 1).reshape(1, x.shape[1], -1)
 
 
-def _joined(slabs: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(slabs)) if len(slabs) > 1 else slabs[0]
+def _in_slabs(compute: Callable[..., Sequence[Tensor]], first: Tensor, second: Tensor, slab: int) -> Sequence[Tensor]:
+    """Return `compute` of two tensors [1, tokens, ...], giving it at most `slab` tokens at a time."""
+    if first.shape[1] <= slab:
+        return compute(first, second)
+    results = [
+        compute(one[None], other[None]) for one, other in zip(first[0].split(slab), second[0].split(slab), strict=True)
+    ]
+    return [torch.cat(same, dim=1) for same in zip(*results, strict=True)]
 
 
 class Project(Fusable):
-    """Tokens [tokens, D] to rotated queries, rotated keys, values, and their input, all of that shape."""
+    """Turns tokens [1, tokens, D] into rotated queries, rotated keys, values and their input, all of that shape."""
 
     def __init__(self, shape: WanShape) -> None:
         super().__init__()
-        self.heads, self.eps = shape.num_heads, shape.eps
+        self.eps = shape.eps
         self.qkv: nn.Module = Linear(shape.dim, 3 * shape.dim)
         self.q_norm, self.k_norm = nn.RMSNorm(shape.dim, shape.eps), nn.RMSNorm(shape.dim, shape.eps)
 
-    def _rotated(self, x: Tensor, rotary: Tensor) -> Tensor:
-        return rotate(x.unflatten(-1, (self.heads, -1)), rotary).flatten(-2)
-
-    def compute(self, x: Tensor, modulation: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        hidden = modulated(x, modulation[0], modulation[1], self.eps)
+    def compute(self, x: Tensor, shift: Tensor, gain: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        hidden = modulated(x, shift, gain, self.eps)
         q, k, v = self.qkv(hidden).chunk(3, dim=-1)
-        return self._rotated(self.q_norm(q), rotary), self._rotated(self.k_norm(k), rotary), v.contiguous(), hidden
+        return rotate(self.q_norm(q), rotary), rotate(self.k_norm(k), rotary), v.contiguous(), hidden
 
 
 class Mix(Fusable):
@@ -61,8 +65,8 @@ class Mix(Fusable):
         self.q: nn.Module = Linear(shape.dim, shape.dim)
         self.q_norm = nn.RMSNorm(shape.dim, shape.eps)
 
-    def compute(self, x: Tensor, attended: Tensor, modulation: Tensor) -> tuple[Tensor, Tensor]:
-        x = x.addcmul(self.out(attended), modulation[2].to(x.dtype))
+    def compute(self, x: Tensor, attended: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.addcmul(self.out(attended), gate)
         return x, self.q_norm(self.q(self.norm(x)))
 
 
@@ -76,10 +80,10 @@ class Update(Fusable):
         self.fc1: nn.Module = Linear(shape.dim, shape.ffn_dim)
         self.fc2: nn.Module = Linear(shape.ffn_dim, shape.dim)
 
-    def compute(self, x: Tensor, attended: Tensor, modulation: Tensor) -> Tensor:
+    def compute(self, x: Tensor, attended: Tensor, shift: Tensor, gain: Tensor, gate: Tensor) -> Tensor:
         x = x + self.out(attended)
-        wide = F.gelu(self.fc1(modulated(x, modulation[3], modulation[4], self.eps)), approximate="tanh")
-        return x.addcmul(self.fc2(wide), modulation[5].to(x.dtype))
+        wide = F.gelu(self.fc1(modulated(x, shift, gain, self.eps)), approximate="tanh")
+        return x.addcmul(self.fc2(wide), gate)
 
 
 class Block(nn.Module):
@@ -99,27 +103,32 @@ class Block(nn.Module):
             caption.kv[self.layer] = KV(_by_head(keys, self.heads), _by_head(values, self.heads))
         return caption.kv[self.layer]
 
-    def _project(self, batch: Batch, modulation: Tensor, slab: int) -> Heads:
-        slabs = zip(batch.x[0].split(slab), batch.rotary[0].split(slab), strict=True)
-        q, k, v, hidden = map(_joined, zip(*[self.project(x, modulation, rotary) for x, rotary in slabs], strict=True))
-        return Heads(_by_head(q, self.heads), _by_head(k, self.heads), _by_head(v, self.heads), hidden)
-
-    def _finish(self, x: Tensor, attended: Tensor, modulation: Tensor, text: KV, attention: Attention) -> Tensor:
-        x, queries = self.mix(x, attended, modulation)
+    def _finish(
+        self, x: Tensor, attended: Tensor, modulation: Sequence[Tensor], text: KV, attention: Attention
+    ) -> Tensor:
+        x, queries = self.mix(x, attended, modulation[2])
         attended = _by_token(attention(_by_head(queries, self.heads), [text]))
         del queries
-        return self.update(x, attended, modulation)
+        return self.update(x, attended, *modulation[3:])
+
+    def _project(self, batch: Batch, modulation: Sequence[Tensor], slab: int) -> Heads:
+        q, k, v, hidden = _in_slabs(
+            lambda x, rotary: self.project(x, *modulation[:2], rotary), batch.x, batch.rotary, slab
+        )
+        return Heads(_by_head(q, self.heads), _by_head(k, self.heads), _by_head(v, self.heads), hidden[0])
 
     def _advance(self, batch: Batch, cache: Cache, attention: Attention, slab: int) -> None:
-        (run,), modulation = batch.runs, self.table[0] + batch.condition[0, :6]
-        goes_on = run.needs_velocity or not self.last
+        (run,) = batch.runs
+        modulation = (self.table + batch.condition).to(batch.x.dtype).view(6, -1).unbind()
+        text, goes_on = self._text(run.caption), run.needs_velocity or not self.last
         attended = cache.attend(self.layer, run, self._project(batch, modulation, slab), attention if goes_on else None)
         if attended is None:
             batch.runs = []
             return
-        attended, text = _by_token(attended), self._text(run.caption)
-        slabs = zip(batch.x[0].split(slab), attended.split(slab), strict=True)
-        batch.x = _joined([self._finish(x, part, modulation, text, attention) for x, part in slabs])[None]
+        attended = _by_token(attended)
+        (batch.x,) = _in_slabs(
+            lambda *slabs: [self._finish(*slabs, modulation, text, attention)], batch.x, attended, slab
+        )
 
     def forward(self, batches: Sequence[Batch], cache: Cache, attention: Attention) -> None:
         # A refresh goes in slabs of one block, which bounds its temporaries and needs no new compiled shape.

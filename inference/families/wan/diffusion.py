@@ -15,16 +15,19 @@ from inference.core.schedule import Schedule
 from inference.families.wan.schedule import WanSchedule
 from inference.families.wan.settings import NOISIEST
 
+BETWEEN_STEPS, FOR_REFINING = 1, 2
+"""The purposes of a block's fresh noise, each of which has a random stream of its own."""
+
 
 class WanDiffusion(Diffusion):
     """Holds the current prompt's K/V, the current block's tables, and the latents that the next refresh needs."""
 
     def __init__(self, schedule: WanSchedule, inputs: Inputs, text_rows: int) -> None:
         self.schedule, self.inputs, self.text_rows = schedule, inputs, text_rows
-        self.sigmas, self.frames = schedule.sigmas, schedule.sampler.block_frames
+        self.frames = schedule.sampler.block_frames
         self._captions: dict[int, Caption] = {}
         self._positions: dict[int, Positions] = {}
-        self._draws: dict[int, Tensor] = {}
+        self._draws: dict[int, list[Tensor]] = {}
         self._finished: dict[int, Tensor] = {}
 
     def _caption(self, chunk: int) -> Caption:
@@ -47,27 +50,39 @@ class WanDiffusion(Diffusion):
             return Run(route, latent, 0.0, None, self._caption(chunk + 1), True, Positions(route.span.start))
         if chunk not in self._positions:
             self._positions = {chunk: Positions(chunk * self.frames)}
-        time = 0.0 if own is None else NOISIEST * self.sigmas[own]
+        time = 0.0  # a clean pass is told 0 even if it refines
+        if own is not None and route.kind != "clean":
+            time = NOISIEST * self.schedule.sigmas(chunk)[own]
         return Run(route, latent, time, None, self._caption(chunk), True, self._positions[chunk])
 
-    def _fresh_noise(self, chunk: int) -> Tensor:
-        """[steps - 1, channels, frames, rows, columns]: the caller's, or from the seed and the block's index alone."""
-        noise, given = self.inputs.noise, self.inputs.renoise
+    def _drawn(self, chunk: int, purpose: int, count: int) -> Tensor:
+        """Return so many draws of a block's shape, which depend on the seed and the block's index alone."""
+        noise = self.inputs.noise
+        generator = np.random.default_rng([noise.seed, chunk, purpose])
+        return torch.from_numpy(generator.standard_normal((count, *noise.shape), np.float32))
+
+    def _fresh_noise(self, chunk: int) -> list[Tensor]:
+        """Return the noise that follows each of a block's steps but the last. The caller may give the steps' own."""
         if chunk not in self._draws:
+            schedule, given = self.schedule, self.inputs.renoise
+            count = schedule.steps_of(chunk) - schedule.refines - 1
             if given is None:
-                shape = len(self.sigmas) - 1, *noise.shape
-                draws = torch.from_numpy(np.random.default_rng([noise.seed, chunk, 1]).standard_normal(shape, "f4"))
+                draws = list(self._drawn(chunk, BETWEEN_STEPS, count))
             else:
-                draws = given[:, 0].narrow(2, (chunk - self.schedule.prefix_chunks) * self.frames, self.frames)
-            self._draws = {chunk: draws.to(noise.device, torch.float32, non_blocking=draws.is_cpu)}
+                draws = list(given[:count, 0].narrow(2, (chunk - schedule.prefix_chunks) * self.frames, self.frames))
+            if schedule.refines:
+                draws += self._drawn(chunk, FOR_REFINING, 1)
+            device = self.inputs.noise.device
+            self._draws = {chunk: [draw.to(device, torch.float32, non_blocking=draw.is_cpu) for draw in draws]}
         return self._draws[chunk]
 
     def move(self, flight: Flight, velocity: Tensor | None, euler: Callable[[], Tensor]) -> Tensor:
         assert velocity is not None
-        clean = flight.latent.sub(velocity, alpha=self.sigmas[flight.step])
-        if flight.step == len(self.sigmas) - 1:
+        sigmas = self.schedule.sigmas(flight.chunk)
+        clean = flight.latent.sub(velocity, alpha=sigmas[flight.step])
+        if flight.step == len(sigmas) - 1:
             return clean
-        return clean.lerp_(self._fresh_noise(flight.chunk)[flight.step], self.sigmas[flight.step + 1])
+        return clean.lerp_(self._fresh_noise(flight.chunk)[flight.step], sigmas[flight.step + 1])
 
     def finish(self, chunk: int, latent: Tensor) -> None:
         wanted = self.schedule.next_refreshed(chunk)

@@ -1,6 +1,8 @@
 """Wan 2.1's diffusion transformer with a cache: a step's runs go in, their velocities come out."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +11,10 @@ from torch import Tensor, nn
 
 from inference.attention.dense import auto_attention
 from inference.core.dit import Batch, LayeredDiT
+from inference.core.rotation import TimeRotation
 from inference.core.run import Attention, Run
 from inference.families.wan.block import Block, modulated
-from inference.families.wan.rotary import frequencies, rotary_table
+from inference.families.wan.rotary import frequencies, rotary_table, time_rotation
 from inference.families.wan.shape import PATCH, WanShape
 
 WAN_FPS = 16
@@ -38,8 +41,8 @@ class StemAndHead(nn.Module):
         patches = rearrange(latent, "c f (h p) (w q) -> (f h w) (c p q)", p=PATCH, q=PATCH)
         return F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
 
-    def condition(self, time: float, fps: float | None = None) -> Tensor:
-        """[7, D]: the six rows that modulate each layer, then the one for the head."""
+    def condition(self, time: float, fps: float | None = None) -> tuple[Tensor, Tensor]:
+        """Return the six rows [1, 6, D] that modulate each layer, with 1 added to the gains, and the head's row."""
         angles = time * frequencies(self.shape.freq_dim // 2, self.table.device)
         waves = torch.cat([angles.cos(), angles.sin()]).float()[None]
         embedded = self.time_embedding(waves.to(self.table.device))
@@ -47,12 +50,14 @@ class StemAndHead(nn.Module):
         if self.shape.inject_sample_info:
             is_other_rate = fps not in (None, WAN_FPS)
             modulation = modulation + self.fps_projection(self.fps_embedding.weight[int(is_other_rate)])
-        return torch.cat([modulation.view(6, -1), embedded])
+        modulation = modulation.view(1, 6, -1).clone()
+        modulation[:, 1::3] += 1
+        return modulation, embedded
 
     def velocity(self, x: Tensor, condition: Tensor, like: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Return the velocity in the shape of `like`. If only some `tokens` were run, it is 0 at the others."""
-        shift, scale = self.table[0] + condition[6]
-        patches = self.head(modulated(x.float(), shift, scale, self.shape.eps))
+        shift, scale = self.table[0] + condition
+        patches = self.head(modulated(x.float(), shift, 1 + scale, self.shape.eps))
         frames, rows, columns = token_grid(like)
         if tokens is not None:
             patches = patches.new_zeros(frames * rows * columns, patches.shape[1]).index_copy(0, tokens, patches)
@@ -64,8 +69,15 @@ def token_grid(latent: Tensor) -> tuple[int, int, int]:
     return frames, rows // PATCH, columns // PATCH
 
 
+@dataclass(eq=False)
+class WanBatch(Batch):
+    """One run, with the row that modulates its head."""
+
+    head_condition: Tensor
+
+
 class WanDiT(LayeredDiT):
-    """Its velocity is noise less video, and a run's `time` goes from 1000 (noise) to 0."""
+    """Wan's transformer. Its velocity is noise less video, and a run's `time` goes from 1000 (noise) to 0."""
 
     outer: StemAndHead
 
@@ -80,8 +92,12 @@ class WanDiT(LayeredDiT):
     def embed(self, latent: Tensor) -> Tensor:
         return self.outer.tokens(latent)
 
+    @property
+    def time_rotation(self) -> TimeRotation:
+        return time_rotation(self.shape.head_size)
+
     def null_caption(self) -> Tensor:
-        """Padding alone."""
+        """Return a row of padding."""
         return self.outer.table.new_zeros(1, self.shape.text_dim)
 
     def _batch(self, run: Run) -> Batch:
@@ -95,13 +111,16 @@ class WanDiT(LayeredDiT):
         x, rotary = self.embed(latent).to(self.dtype), positions.table
         if run.tokens is not None:
             x, rotary = x[run.tokens], rotary[run.tokens]
-        return Batch([run], x[None], self.outer.condition(run.time, run.fps)[None], rotary[None])
+        condition, head_condition = self.outer.condition(run.time, run.fps)
+        return WanBatch([run], x[None], condition, rotary[None], head_condition)
 
     def batches(self, runs: Sequence[Run]) -> list[Batch]:
         return [self._batch(run) for run in runs]
 
     def velocities(self, runs: Sequence[Run], batches: Sequence[Batch]) -> list[Tensor | None]:
         return [
-            self.outer.velocity(batch.x[0], batch.condition[0], run.latent, run.tokens) if batch.runs else None
+            self.outer.velocity(batch.x[0], cast(WanBatch, batch).head_condition, run.latent, run.tokens)
+            if batch.runs
+            else None
             for run, batch in zip(runs, batches, strict=True)
         ]

@@ -51,6 +51,7 @@ class WanBased(Family):
 
     noises_prefix = False
     runs_token_subsets = True
+    moves_keys = True
     model: WanBasedSettings
 
     @property
@@ -109,9 +110,15 @@ class Wan(WanBased):
             timeline.chunks > timeline.prefix_frames // block,
             f"num_frames={self.settings.num_frames} is the image alone. Ask for at least 2.",
         )
+        refines = self.model.sampler.refining_noise > 0
+        require(
+            timeline.clean_runs or not refines,
+            "model.sampler.refine is done by the clean pass, which reuse.clean_runs=false leaves out. "
+            "Add model.sampler.refine=false.",
+        )
         return WanSchedule(
             sampler=self.model.sampler,
-            steps=self.settings.num_inference_steps,
+            steps=self.settings.num_inference_steps + refines,
             chunks=timeline.chunks,
             prefix_chunks=timeline.prefix_frames // block,
             switches=timeline.switches,
@@ -122,6 +129,15 @@ class Wan(WanBased):
     def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> WanDiffusion:
         assert isinstance(schedule, WanSchedule)
         return WanDiffusion(schedule, inputs, self.model.shape.text_len)
+
+    @property
+    def positions(self) -> str:
+        return self.model.sampler.positions
+
+    @property
+    def trained_frames(self) -> int | None:
+        trained = self.model.trained_frames
+        return None if trained is None else max(trained, self.model.sampler.window_frames or 0)
 
     def usable_prefix(self, frames: int) -> int:
         geometry = self.settings.geometry
@@ -137,9 +153,10 @@ class Wan(WanBased):
         geometry, trained = self.settings.geometry, self.model.trained_frames
         frames = timeline.chunks * geometry.chunk_frames
         if renoise is not None:
-            wanted = [self.settings.num_inference_steps - 1, 1, *geometry.latent_shape(frames - timeline.prefix_frames)]
+            steps = max(self.settings.num_inference_steps, len(self.model.sampler.first_steps or ()))
+            wanted = [steps - 1, 1, *geometry.latent_shape(frames - timeline.prefix_frames)]
             require(list(renoise.shape) == wanted, f"renoise is {list(renoise.shape)}. For this call give {wanted}.")
-        if trained is not None and frames > trained:
+        if trained is not None and frames > trained and timeline.slot_frames is None:
             sight = f"a window of {self.model.sampler.window_frames} latent frames, in bounded memory"
             if timeline.sees_all or self.model.sampler.window_frames is None:
                 sight = "all the history that kv= keeps"

@@ -4,6 +4,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from inference.core.rotation import TimeRotation
+
 
 def frequencies(count: int, device: torch.device) -> Tensor:
     """Return rates that fall from 1 towards 1 / 10000, in fp64, so that angles stay exact however long the video is.
@@ -27,12 +29,18 @@ def rotary_table(head_size: int, first_frame: int, grid: tuple[int, int, int], d
     return rearrange(torch.cat(axes, dim=-2), "f h w pairs two -> (f h w) 1 pairs two").to(device)
 
 
+def time_rotation(head_size: int) -> TimeRotation:
+    """Return the part of the rotary table that depends on time: the head's first pairs of neighbouring channels."""
+    pairs = head_size // 2 - 2 * (head_size // 6)
+    return TimeRotation(frequencies(pairs, torch.device("cpu")), slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+
+
 def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """x is [tokens, heads, size], and each pair of its channels a complex number."""
-    pairs = x.float().unflatten(-1, (-1, 2))
+    """Rotate tokens [..., tokens, D], taking each pair of a head's channels as a complex number."""
+    pairs = x.float().view(*x.shape[:-1], -1, table.shape[-2], 2)
     if torch.compiler.is_compiling():  # Inductor fuses real arithmetic only
         (real, imaginary), (cos, sin) = pairs.unbind(-1), table.unbind(-1)
         turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
     else:
         turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(table))
-    return turned.flatten(-2).to(x.dtype)
+    return turned.view(x.shape).to(x.dtype)

@@ -4,10 +4,11 @@ import math
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 from inference.core.run import Route
-from inference.core.schedule import Clock, Planned, Retained, ReuseNeeds, Schedule
+from inference.core.schedule import Clock, Planned, Retained, ReuseNeeds, Schedule, SinkAverage
 from inference.families.wan.settings import WanSampler
 
 
@@ -22,16 +23,64 @@ class WanSchedule(Schedule):
     """Whether the window gives way to all the history that is kept."""
 
     @property
-    def sigmas(self) -> tuple[float, ...]:
-        return self.sampler.sigmas(self.steps)
+    def refines(self) -> bool:
+        """Whether each block's last step is its clean pass. `steps` counts that one too."""
+        return self.sampler.refining_noise > 0
+
+    def sigmas(self, chunk: int) -> tuple[float, ...]:
+        """Return the share of noise at each of a block's steps."""
+        sampler, listed = self.sampler, self.steps - self.refines
+        sigmas = sampler.first_sigmas(listed) if chunk == self.prefix_chunks else sampler.sigmas(listed)
+        return (*sigmas, sampler.refining_noise) if self.refines else sigmas
+
+    def _clock(self, chunk: int) -> Clock:
+        sigmas = self.sigmas(chunk)
+        return Clock((*(1 - sigma for sigma in sigmas), 1.0), len(sigmas), guided=False)
 
     @property
     def clock(self) -> Clock:
-        return Clock((*(1 - sigma for sigma in self.sigmas), 1.0), self.stage_steps, guided=False)
+        return self._clock(self.prefix_chunks + 1)
+
+    def own_clock(self, chunk: int) -> Clock | None:
+        if chunk == self.prefix_chunks and self.sampler.first_steps is not None:
+            return self._clock(chunk)
+        return None
+
+    @cached_property
+    def _first_block_steps(self) -> int:
+        return self.steps_of(self.prefix_chunks)
+
+    def entry(self, chunk: int) -> int:
+        blocks_before = chunk - self.prefix_chunks
+        if blocks_before <= 0:
+            return 0
+        return self._first_block_steps + (blocks_before - 1) * self.steps
+
+    @property
+    def total_steps(self) -> int:
+        return self.entry(self.chunks)
+
+    def _block_at(self, step: int) -> int:
+        if step < self._first_block_steps:
+            return self.prefix_chunks
+        return self.prefix_chunks + 1 + (step - self._first_block_steps) // self.steps
+
+    def in_flight(self, step: int) -> range:
+        block = self._block_at(step)
+        return range(block, min(block + 1, self.chunks))
+
+    def just_finished(self, step: int) -> int | None:
+        block = self._block_at(step)
+        return block - 1 if block > self.prefix_chunks and self.entry(block) == step else None
+
+    def _stores_early(self, step: int) -> bool:
+        """Return whether this step refines a block that a later one reads."""
+        block = self.just_finished(step + 1)
+        return self.refines and block is not None and block + 1 < self.chunks
 
     @property
     def _recent_frames(self) -> int | None:
-        """The window without its sinks; None if blocks see everything."""
+        """The window without its sinks, or None if blocks see everything."""
         window = self.sampler.window_frames
         return None if window is None or self.sees_all else window - self.sampler.sink_frames
 
@@ -45,7 +94,7 @@ class WanSchedule(Schedule):
         return range(frames.start // block, math.ceil(frames.stop / block)) if frames else range(0)
 
     def refreshed(self, switch: int) -> range:
-        """The frames that are run again before this block, under its new prompt."""
+        """Return the frames that are run again before this block, under its new prompt."""
         sampler, end = self.sampler, switch * self.sampler.block_frames
         if sampler.window_frames is None or end <= sampler.window_frames:
             return range(end)
@@ -68,7 +117,7 @@ class WanSchedule(Schedule):
         return range(first, first + self.sampler.sink_frames)
 
     def _seen(self, chunk: int) -> tuple[range, range]:
-        """The sinks and the recent frames that a block sees under a window. Neither has a frame of the other."""
+        """Return the sinks and the recent frames that a block sees under a window. Neither has a frame of the other."""
         assert self._recent_frames is not None
         start, sinks = chunk * self.sampler.block_frames, self._sinks(chunk)
         recent = max(sinks.stop, start + self.sampler.block_frames - self._recent_frames)
@@ -78,37 +127,55 @@ class WanSchedule(Schedule):
         return Route(chunk, kind, range(chunk), frames=None if self._recent_frames is None else self._seen(chunk))
 
     def _storing(self, chunk: int) -> Route:
-        """The run that writes a finished block's K/V."""
+        """Return the run that writes a finished block's K/V."""
         if chunk + 1 not in self.switches:
             return self.route(chunk, "clean")
         span, sampler = self.refreshed(chunk + 1), self.sampler
         seen = range(span.start if self.sees_all else min(span.start, sampler.global_sink * sampler.sink_frames))
         return Route(chunk, "refresh", self._blocks(seen), frames=(seen,), span=span)
 
+    def _after_finishing(self, block: int, needs: ReuseNeeds, retained: Retained) -> Route | None:
+        """Return the run that the next block's first step makes for a finished block, if anything reads its K/V."""
+        route = self._storing(block)
+        if route.span is None:
+            is_wanted = needs.clean_runs and not self.refines and block in retained
+            return route if is_wanted else None
+        if any(chunk in retained for chunk in self._blocks(route.span)):
+            return replace(route, stores=not self.refines)
+        return None
+
     def plan(self, step: int, running: Collection[int], needs: ReuseNeeds) -> list[Planned]:
         planned, finished = [], self.just_finished(step)
-        if finished is not None:
-            route, retained = self._storing(finished), self.retained(step)
-            written = [finished] if route.span is None else self._blocks(route.span)
-            if (needs.clean_runs or route.span) and any(chunk in retained for chunk in written):
-                planned.append(Planned(route, 0.0))
-        hold = not needs.clean_runs and (step + 1) % self.steps == 0
-        return planned + [Planned(replace(self.route(chunk, "text"), hold=hold), 1.0) for chunk in running]
+        if finished is not None and (route := self._after_finishing(finished, needs, self.retained(step))):
+            planned.append(Planned(route, 0.0))
+        is_last_step = self.just_finished(step + 1) is not None
+        for chunk in running:
+            if self.refines and is_last_step:
+                route = replace(self.route(chunk, "clean"), stores=self._stores_early(step))
+            else:
+                route = replace(self.route(chunk, "text"), hold=is_last_step and not needs.clean_runs)
+            planned.append(Planned(route, 1.0))
+        return planned
 
     def prefix_plan(self) -> Iterator[tuple[Route, Retained]]:
         return ((self._storing(chunk), self._read_from(chunk + 1)) for chunk in range(self.prefix_chunks))
 
     def _read_from(self, chunk: int) -> Retained:
-        """By this block and later ones. Blocks that a refresh will make the sinks must be there to be rewritten."""
+        """Return the blocks that this block and later ones read, and those that a refresh may make the sinks."""
+        sampler = self.sampler
         if self._recent_frames is None:
             return Retained()
-        first = self._seen(chunk)[1].start // self.sampler.block_frames
-        if self.sampler.sink_frames and not self.sampler.global_sink and (coming := self.next_refreshed(chunk)):
-            first = min(first, coming.start)
-        return Retained(first, self._blocks(self._sinks(chunk)))
+        first = self._seen(chunk)[1].start // sampler.block_frames
+        if sampler.sink_frames and not sampler.global_sink:
+            # A refined block is stored before the next one begins, and that one may yet get a new prompt.
+            is_undecided = self.refines and self.steerable
+            if coming := self.next_refreshed(chunk - is_undecided):
+                first = min(first, coming.start)
+        average = None if sampler.sink_decay is None else SinkAverage(sampler.sink_decay, sampler.block_frames)
+        return Retained(first, self._blocks(self._sinks(chunk)), average)
 
     def retained(self, step: int) -> Retained:
-        return self._read_from(self.prefix_chunks + step // self.steps)
+        return self._read_from(self._block_at(step) + self._stores_early(step))
 
     def retained_after(self, step: int) -> Retained:
         """A block's clean run is still to come after its last step, and reads what the block did."""
@@ -119,3 +186,8 @@ class WanSchedule(Schedule):
         events = (0, *(switch - self.prefix_chunks for switch in self.switches))
         near = {stage for event in events for stage in range(max(0, event - margin), min(total, event + margin))}
         return ((stage, after - stage) for stage, after in pairwise(sorted(near | {total - 1, total})))
+
+    def stretches(self) -> Iterator[tuple[range, int]]:
+        for stage, repeats in self.stages():
+            block = self.prefix_chunks + stage
+            yield range(self.entry(block), self.entry(block + 1)), repeats

@@ -1,19 +1,29 @@
 """Causal Wan's `model` keys and their checks. Importing this does not load torch."""
 
 import math
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from inference.core.geometry import Geometry
 from inference.core.settings import MAX_FRAMES, ModelSettings, Settings
-from inference.errors import require, require_whole
+from inference.errors import require, require_choice, require_whole
 from inference.families.wan.files import config_beside, config_file
 from inference.families.wan.shape import PATCH, SPACE_FACTOR, WanShape, read_shape
 
 NOISIEST = 1000
 """The listed step of pure noise, and the time that the transformer is told for it."""
+REFINING_NOISE = 0.02
+"""The share of noise that `refine=true` stands for, from UnStep (arXiv 2609.32518)."""
+
+
+def _check_times(key: str, times: list[float]) -> None:
+    require(
+        times and all(isinstance(time, float) and 0 < time <= NOISIEST for time in times),
+        f"{key}={times} must list times above 0 and up to {NOISIEST}, such as [1000,750,500,250].",
+    )
+    require(times == sorted(set(times), reverse=True), f"{key}={times} must fall. Reorder them.")
 
 
 @dataclass
@@ -28,11 +38,41 @@ class WanSampler:
     """Whether the sinks outlive a change of prompt."""
     steps: list[float]
     shift: float
+    first_steps: list[float] | None = None
+    """The first generated block takes these in place of `steps`."""
+    refine: Any = False
+    """Whether the clean pass also improves its block. A number is the share of fresh noise that the pass is given."""
+    positions: str = "absolute"
+    sink_decay: float | None = None
+    """If this is set, the sinks keep this share of themselves, and take the rest from each block that leaves."""
+
+    @property
+    def refining_noise(self) -> float:
+        """The share of noise in the input of a refining pass, or 0 if there is none."""
+        return REFINING_NOISE if self.refine is True else float(self.refine or 0)
+
+    def _shifted(self, times: Sequence[float]) -> tuple[float, ...]:
+        shares = (time / NOISIEST for time in times)
+        return tuple(self.shift * share / (1 + (self.shift - 1) * share) for share in shares)
 
     def sigmas(self, count: int) -> tuple[float, ...]:
-        """The share of noise at each step, for `count` of the listed ones, taken evenly from the first."""
-        shares = (self.steps[index * len(self.steps) // count] / NOISIEST for index in range(count))
-        return tuple(self.shift * u / (1 + (self.shift - 1) * u) for u in shares)
+        """Return the share of noise at each step, for `count` of the listed ones, taken evenly from the first."""
+        return self._shifted([self.steps[index * len(self.steps) // count] for index in range(count)])
+
+    def first_sigmas(self, count: int) -> tuple[float, ...]:
+        """Return the share of noise at each step of the first generated block."""
+        return self.sigmas(count) if self.first_steps is None else self._shifted(self.first_steps)
+
+    def _check_sink_decay(self, decay: float) -> None:
+        block, window = self.block_frames, self.window_frames
+        require(0 <= decay <= 1, f"model.sampler.sink_decay={decay} must be from 0 to 1, such as 0.999.")
+        has_whole_blocks = window is not None and window % block == 0 and window >= 3 * block
+        require(
+            has_whole_blocks and self.sink_frames == block and self.global_sink,
+            f"model.sampler.sink_decay averages whole blocks into one block of sinks. Set model.sampler.sink_frames="
+            f"{block}, global_sink=true and window_frames to a multiple of {block} from {3 * block}, "
+            "or set sink_decay=null.",
+        )
 
     def check(self, count: int) -> None:
         block, window, sinks, steps = self.block_frames, self.window_frames, self.sink_frames, self.steps
@@ -43,11 +83,16 @@ class WanSampler:
             f"model.sampler.window_frames={window} has no room for {sinks} sink frames and a block of {block}. "
             f"Use at least {sinks + block}, or null for no window.",
         )
+        _check_times("model.sampler.steps", steps)
+        if self.first_steps is not None:
+            _check_times("model.sampler.first_steps", self.first_steps)
         require(
-            steps and all(isinstance(step, float) and 0 < step <= NOISIEST for step in steps),
-            f"model.sampler.steps={steps} must list times above 0 and up to {NOISIEST}, such as [1000,750,500,250].",
+            self.refine in (None, True) or (isinstance(self.refine, int | float) and 0 <= self.refine < 1),
+            f"model.sampler.refine={self.refine} must be true, false, or a share of noise such as {REFINING_NOISE}.",
         )
-        require(steps == sorted(set(steps), reverse=True), f"model.sampler.steps={steps} must fall. Reorder them.")
+        require_choice("model.sampler.positions", self.positions, ("absolute", "slot"))
+        if self.sink_decay is not None:
+            self._check_sink_decay(self.sink_decay)
         require(0 < self.shift < math.inf, f"model.sampler.shift={self.shift} must be above 0. The releases use 5.")
         require(
             count <= len(steps),
@@ -129,6 +174,10 @@ class WanSettings(WanBasedSettings):
 
     trained_frames: int | None
     sampler: WanSampler
+
+    @classmethod
+    def check_preset(cls, preset: str, model: str) -> None:
+        """Accept `preset=realtime`, which is made for this sampler."""
 
     @classmethod
     def implied(cls, config: Any) -> dict[str, Any]:

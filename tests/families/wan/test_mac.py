@@ -24,6 +24,6 @@ def test_positions_and_times_need_no_float64_on_the_device():
         fake = {name: torch.empty(tensor.shape, device=mac) for name, tensor in stem.state_dict().items()}
         stem.load_state_dict(fake, assign=True)
         with Recording():
-            results = rotary_table(12, 3, (3, 2, 2), mac), stem.condition(750.0)
+            results = rotary_table(12, 3, (3, 2, 2), mac), stem.condition(750.0)[0]
     assert {dtype for device, dtype in made if device == "mps"} == {torch.float32}
     assert [result.device.type for result in results] == ["mps", "mps"]

@@ -1,0 +1,31 @@
+"""How a model's keys and queries turn with time. With this a method can move them, and need know no rotary layout."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class TimeRotation:
+    """The rotation of a head's channel pairs by time. The i-th pair is the i-th of `first` and the i-th of `second`."""
+
+    frequencies: Tensor
+    """The angle by which each pair turns in one latent frame, from `first` towards `second`."""
+    first: slice
+    second: slice
+
+    def move(self, vectors: Tensor, frames: int | Tensor) -> Tensor:
+        """Return keys or queries [heads, tokens, size] as they would be so many latent frames later.
+
+        `frames` is one number for all, or a tensor [1 or heads, tokens].
+        """
+        device = vectors.device
+        exact = torch.float32 if device.type == "mps" else torch.float64  # so that a long move loses nothing
+        frequencies = self.frequencies.to(device, exact, non_blocking=True)
+        angles = frequencies * (frames[..., None] if isinstance(frames, Tensor) else frames)
+        cos, sin = angles.cos().float(), angles.sin().float()
+        first, second, moved = vectors[..., self.first], vectors[..., self.second], vectors.clone()
+        moved[..., self.first] = first * cos - second * sin
+        moved[..., self.second] = first * sin + second * cos
+        return moved

@@ -1,0 +1,109 @@
+"""`kv=archive`: all the history is kept, and each run reads only the part that its queries want most."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inference.core.settings import Settings
+from inference.errors import require, require_whole
+from inference.kernels.products import linear
+from inference.kv.amount import read_amount
+from inference.kv.policy import Candidates, Policy, View
+
+TILES_IN_A_FRAME = 96
+"""By default a tile is as large as leaves a latent frame at least so many."""
+MOST_QUERIES = 256
+"""So many of a run's queries, evenly spread, vote for each KV head."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Archive(Policy):
+    """This project's own method. The history is divided into tiles, which are neighbouring tokens of a row.
+
+    A tile's score is the largest weight that any query gives its mean key, in a softmax over all the tiles. Each KV
+    head reads its best tiles, and only those are unpacked or fetched from host memory.
+    """
+
+    limit: float | str = 100
+    """The most history that is held, in the units of `budget`. Beyond it the oldest chunks are forgotten."""
+    tile: int | None = None
+    """The tokens in a tile. Smaller tiles choose better, and their mean keys take more memory and work."""
+    offload: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        read_amount("kv.limit", self.limit)
+        if self.tile is not None:
+            require_whole("kv.tile", self.tile, 1, 4096)
+
+    def tile_tokens(self, settings: Settings) -> int:
+        geometry = settings.geometry
+        columns, most = geometry.grid[2], max(1, geometry.frame_tokens // TILES_IN_A_FRAME)
+        return self.tile or max(size for size in range(1, most + 1) if columns % size == 0)
+
+    def query_tokens(self, settings: Settings) -> int:
+        return 0
+
+    def _chunk_bytes(self, settings: Settings) -> int:
+        """Return the bytes that all layers store for one chunk, with its mean keys."""
+        geometry = settings.geometry
+        tiles = geometry.chunk_tokens // self.tile_tokens(settings)
+        means = geometry.layers * geometry.kv_heads * tiles * geometry.head_size * geometry.itemsize
+        return self.bytes_for(settings, geometry.chunk_tokens) - self.bytes_for(settings, 0) + means
+
+    def limit_tokens(self, settings: Settings) -> int:
+        limit, size = read_amount("kv.limit", self.limit), settings.chunk_tokens
+        if limit.unit == "bytes":
+            return size * math.floor((limit.number - self.bytes_for(settings, 0)) / self._chunk_bytes(settings))
+        return self.tokens_in("kv.limit", self.limit, settings) // size * size
+
+    def _even_history_bytes(self, settings: Settings, chunks: int) -> int:
+        held = min(chunks, self.limit_tokens(settings) // settings.chunk_tokens)
+        return self.bytes_for(settings, 0) + held * self._chunk_bytes(settings)
+
+    def tokens_seen(self, settings: Settings, chunks: NDArray[np.int64], late: NDArray[np.int64]) -> NDArray[np.int64]:
+        held = (chunks * settings.chunk_tokens).clip(max=self.limit_tokens(settings))
+        budget, tile = self.budget_tokens(settings), self.tile_tokens(settings)
+        return np.where(held > budget, budget // tile * tile, held)
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        tile, frame_tokens = self.tile_tokens(settings), settings.geometry.frame_tokens
+        require(frame_tokens % tile == 0, f"kv.tile={tile} must divide a latent frame's {frame_tokens} tokens.")
+        require(self.budget_tokens(settings) >= tile, f"kv.budget={self.budget} is less than a tile of {tile} tokens.")
+        require(self.limit_tokens(settings) > 0, f"kv.limit={self.limit} holds less than one chunk. Raise it.")
+
+    def note_chunk(self, tokens: Candidates) -> None:
+        tile = self.tile_tokens(tokens.settings)
+        means = tokens.keys.unflatten(1, (-1, tile)).mean(2)
+        if "means" in tokens.notes:
+            staying = tokens.keep // tile - means.shape[1]
+            earlier = tokens.notes["means"]
+            means = torch.cat([earlier[:, max(0, earlier.shape[1] - staying) :], means], dim=1)
+        tokens.notes["means"], tokens.notes["newest"] = means, tokens.chunk
+
+    def _means(self, view: View, tile: int) -> Tensor:
+        """Return the mean keys of the tiles that the run may read, no further from it than they would be seen."""
+        means, geometry = view.notes["means"], view.geometry
+        if view.oldest_slot is not None:
+            end = (view.notes["newest"] + 1) * geometry.chunk_tokens // tile
+            frames = torch.arange(end - means.shape[1], end, device=means.device) * tile // geometry.frame_tokens
+            means = view.moved(means, (view.oldest_slot - frames).clamp_min(0)[None])
+        return means[:, : view.held // tile]
+
+    def choose_read(self, view: View) -> Tensor | None:
+        if view.held <= view.budget:
+            return None
+        tile = self.tile_tokens(view.settings)
+        means = self._means(view, tile)
+        groups = view.queries.unflatten(0, (len(means), -1)).flatten(1, 2)
+        voters = groups[:, :: math.ceil(groups.shape[1] / MOST_QUERIES)] * groups.shape[2] ** -0.5
+        scores = [
+            linear(queries, keys).float().log_softmax(1).amax(0) for queries, keys in zip(voters, means, strict=True)
+        ]
+        best_tiles = torch.stack(scores).topk(view.budget // tile).indices
+        return (best_tiles[..., None] * tile + torch.arange(tile, device=means.device)).flatten(1)
