@@ -23,6 +23,8 @@ for overrides in "model=magi_4.5b_distill" "model=magi_4.5b_distill quant=int8" 
 done
 stage "download and plan" "$python" -m pytest --quiet tests/checkpoint tests/planning
 stage "tests on the GPU" "$python" -m pytest --quiet -m cuda
+stage "causal Wan in real time" "$python" -m scripts.benchmark_realtime device=cuda
+stage "the host's time" "$python" -m scripts.benchmark_host device=cuda
 stage "sparse attention" "$python" -m scripts.benchmark_sparse device=cuda
 stage "sparse attention, Wan" "$python" -m scripts.benchmark_sparse device=cuda model=self_forcing
 stage "the 4.5B base" "$python" -m scripts.benchmark_gpu "$@"

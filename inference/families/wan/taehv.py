@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from inference.core.components import as_bytes
+from inference.kernels.products import convolution_dtype
 
 RELEASED_WIDTHS = (256, 128, 64, 64)
 """The decoder's channels at an eighth, a quarter, half and all of the picture's size."""
@@ -109,8 +110,8 @@ class TinyStream:
 
     def values(self, latents: Tensor) -> Iterator[Tensor]:
         """Yield the pixels in pieces [frames, height, width, 3], from 0 to 1."""
-        decoder = self.decoder.to(latents.device)
-        dtype = next(decoder.parameters()).dtype
+        dtype = convolution_dtype(next(self.decoder.parameters()).dtype, latents.device)
+        decoder = self.decoder.to(latents.device, dtype)
         for frames in rearrange(latents.to(dtype), "c f h w -> f 1 c h w").split(self.tile_batch):
             dropped = 0 if self.memory else LEADING_FRAMES
             pixels = decoder(frames, self.memory)[dropped:]
@@ -118,4 +119,4 @@ class TinyStream:
 
     @torch.no_grad()
     def __call__(self, latents: Tensor) -> Tensor:
-        return torch.cat([as_bytes(2 * piece - 1, rounds=True) for piece in self.values(latents)]).contiguous()
+        return as_bytes(2 * torch.cat(list(self.values(latents))) - 1, rounds=True).contiguous()
