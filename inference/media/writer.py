@@ -13,6 +13,7 @@ import tempfile
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Self
 
@@ -35,6 +36,33 @@ _GIF_FPS = 50  # viewers show a delay under 20 ms as 100 ms
 def record_path(video: Path) -> Path:
     """out.mp4.json, not out.json, which may be some other file of the user's. A folder of frames holds its own."""
     return video.with_name(video.name + ".json") if video.suffix else video / "record.json"
+
+
+def encode_fragments(
+    frames: np.ndarray,
+    fps: Fraction,
+    chunk_frames: int,
+    frames_before: int,
+    fragments_before: int,
+    codec: Sequence[str] = _H264,
+    failure: str = "Could not encode the video",
+) -> bytes:
+    """Return the next part of a fragmented mp4, with a fragment for every `chunk_frames`. The first has the header."""
+    # `stitchable` makes the codec's header the same for every chunk; without B-frames, none needs an edit list.
+    parameters = f"stitchable=1:bframes=0:scenecut=0:keyint={chunk_frames}"
+    encoded = ffmpeg.run(
+        [
+            *ffmpeg.raw_input(frames, fps),
+            *codec,
+            *("-x264-params", parameters, "-output_ts_offset", f"{float(frames_before / fps):.6f}"),
+            *("-movflags", "+empty_moov+frag_keyframe+frag_discont+default_base_moof+skip_trailer"),
+            *("-avoid_negative_ts", "disabled", "-fragment_index", str(fragments_before + 1)),
+            *("-f", "mp4", "-"),
+        ],
+        failure,
+        frames.tobytes(),
+    )
+    return _without_header(encoded) if frames_before else encoded
 
 
 class Writer(ABC):
@@ -111,9 +139,11 @@ class VideoWriter(Writer):
         self.partial_path.unlink()
 
     def _add(self, frames: np.ndarray) -> None:
-        encoded = self._encode(frames)
+        encoded = encode_fragments(
+            frames, self.fps, self.chunk_frames, self.frames_written, self._fragments, self._codec, self._failure()
+        )
         if self.frames_written:
-            self._append(_without_header(encoded))
+            self._append(encoded)
         else:
             self._start(encoded)
         self._fragments += -(-len(frames) // self.chunk_frames)
@@ -130,24 +160,6 @@ class VideoWriter(Writer):
             silence = f"apad=whole_dur={float(self.frames_written / self.fps):.6f}"
             source = [*source, "-f", "flac", "-i", "-", "-af", silence, "-c:a", "aac", "-b:a", "192k"]
         ffmpeg.run([*source, "-c:v", "copy", *_MP4, ffmpeg.file_url(target)], self._failure(), self.sound or b"")
-
-    def _encode(self, frames: np.ndarray) -> bytes:
-        """A fragmented mp4 whose times and fragment numbers carry on from the frames already written."""
-        # `stitchable` makes the codec's header the same for every chunk; without B-frames, none needs an
-        # edit list.
-        codec = f"stitchable=1:bframes=0:scenecut=0:keyint={self.chunk_frames}"
-        return ffmpeg.run(
-            [
-                *ffmpeg.raw_input(frames, self.fps),
-                *self._codec,
-                *("-x264-params", codec, "-output_ts_offset", f"{float(self.frames_written / self.fps):.6f}"),
-                *("-movflags", "+empty_moov+frag_keyframe+frag_discont+default_base_moof+skip_trailer"),
-                *("-avoid_negative_ts", "disabled", "-fragment_index", str(self._fragments + 1)),
-                *("-f", "mp4", "-"),
-            ],
-            self._failure(),
-            frames.tobytes(),
-        )
 
     def _start(self, data: bytes) -> None:
         self.partial_path = _free_partial_path(self.path)  # another run may have taken the name meanwhile
