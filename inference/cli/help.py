@@ -12,6 +12,7 @@ EXAMPLES = {
         "--batch prompts.txt -o videos seed=0,1,2",
         "--like circle.mp4.json preset=none -o exact.mp4",
     ),
+    "serve": ("model=micro_wan", "model=longlive preset=realtime vae=tiny --port 8001"),
     "check": ("", "model=magi_4.5b_distill"),
     "download": ("model=magi_4.5b_distill",),
     "plan": ("model=magi_4.5b_distill --card rtx4090", "model=magi_24b_distill quant=int4 size=480p --start image"),

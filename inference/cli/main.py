@@ -14,6 +14,7 @@ from inference.support.version import VERSION
 
 COMMANDS = (
     ("generate", "Generate a video from a prompt, with or without an image or a video to continue."),
+    ("serve", "Watch a video as it is made, and steer it from a browser."),
     ("plan", "Estimate memory, work and time for some settings, without loading any weights."),
     ("check", "Test this machine's arithmetic with some settings, and predict the video's time."),
     ("download", "Fetch and check every file that some settings need, for use offline."),

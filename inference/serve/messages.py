@@ -1,0 +1,187 @@
+"""A client's messages, read into checked values. Only the fields that are named here reach the pipeline."""
+
+import base64
+import io
+import json
+import math
+import re
+import reprlib
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from inference.core.settings import Settings
+from inference.errors import InputError, require, require_whole
+from inference.media.prompts import check_prompt, check_text
+from inference.serve.limits import Limits
+
+Message = dict[str, Any]
+
+FIRST_EVENT = "start"
+"""The event id of the prompt that a session starts with."""
+LONGEST_EVENT_ID = 100
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
+WHOLE_FIELDS = ("width", "height", "num_frames", "seed", "num_inference_steps")
+START_FIELDS = (
+    *("type", "prompt", "format", "size", "fps", "seconds", "guidance_scale", "negative_prompt", "image_reference"),
+    *("records", *WHOLE_FIELDS),
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    """A `session.start` message."""
+
+    prompt: str
+    fps: float
+    arguments: dict[str, Any]
+    """The keyword arguments of `pipe.session`."""
+    is_paced: bool
+    """Whether the client gave no length, so that the video is made only as fast as it plays."""
+    image_name: str | None = None
+    """The name under which the record looks for the image, in its own folder."""
+    wants_records: bool = False
+    ignored: tuple[str, ...] = ()
+    """The fields that have no effect here. The client is told of them."""
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """A `session.interaction` message."""
+
+    event_id: str
+    prompt: str
+    instead_of: str | None = None
+    """The earlier event to which the video goes back, and whose place this prompt takes."""
+
+
+def read_message(text: str | None) -> Message:
+    """Return the object in a text frame, without its null fields."""
+    problem = 'A message must be a text frame that holds a JSON object, such as {"type": "session.ping"}.'
+    try:
+        message = json.loads(text or "")
+    except (ValueError, RecursionError):
+        raise InputError(problem) from None
+    require(isinstance(message, dict) and isinstance(message.get("type"), str), problem)
+    return {name: value for name, value in message.items() if value is not None}
+
+
+def _text(name: str, value: Any, longest: int) -> str:
+    require(isinstance(value, str), f"{name}={reprlib.repr(value)} must be text.")
+    require(len(value) <= longest, f"{name} has {len(value):,} characters. Shorten it to {longest:,}.")
+    check_text(value, name)
+    return value
+
+
+def _prompt(value: Any, limits: Limits) -> str:
+    prompt = _text("prompt", value, limits.prompt_characters)
+    check_prompt(prompt)
+    return prompt
+
+
+def _number(name: str, value: Any) -> float:
+    """Return a finite number, which may be given as text."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    require(math.isfinite(number) and not isinstance(value, bool), f"{name}={reprlib.repr(value)} must be a number.")
+    return number
+
+
+def _whole(name: str, value: Any) -> int:
+    require(type(value) is int and abs(value) < 2**63, f"{name}={reprlib.repr(value)} must be a whole number.")
+    return value
+
+
+def _object(name: str, value: Any) -> Message:
+    require(isinstance(value, dict), f"{name}={reprlib.repr(value)} must be a JSON object.")
+    return value
+
+
+def _image(reference: Any, limits: Limits) -> Image.Image:
+    """Return the image in a `data:` address. Its size is checked before its pixels are decoded."""
+    address = _object("image_reference", reference).get("image_url", "")
+    require(
+        isinstance(address, str) and re.match(r"data:[\w/+.-]*;base64,", address),
+        "image_url must hold the image itself, as data:image/png;base64,... The server opens no address or file.",
+    )
+    unreadable = "The image cannot be read. Give a whole PNG, JPEG or WebP file, in base64."
+    too_large = (
+        f"The image is too large. The limits are {limits.image_bytes:,} bytes and {limits.image_pixels:,} pixels."
+    )
+    try:
+        contents = base64.b64decode(address.partition(",")[2], validate=True)
+        image = Image.open(io.BytesIO(contents), formats=IMAGE_FORMATS)
+    except Image.DecompressionBombError:
+        raise InputError(too_large) from None
+    except (ValueError, OSError):
+        raise InputError(unreadable) from None
+    require(len(contents) <= limits.image_bytes and image.width * image.height <= limits.image_pixels, too_large)
+    try:
+        image.load()
+    except (ValueError, OSError, SyntaxError):
+        raise InputError(unreadable) from None
+    return image
+
+
+def _sides(size: Any, arguments: Message) -> dict[str, int]:
+    sides = re.fullmatch(r"(\d{1,6})x(\d{1,6})", _text("size", size, 20))
+    if sides is None:
+        raise InputError(f"size={size!r} must be WIDTHxHEIGHT, such as 640x480.")
+    named = {"width": int(sides[1]), "height": int(sides[2])}
+    for name, side in named.items():
+        require(arguments.get(name, side) == side, f"size={size} disagrees with {name}. Give only one of them.")
+    return named
+
+
+def _require_no_dearer(arguments: Message, own: Settings) -> None:
+    """Refuse a chunk that would cost more than the server's own, for which its time and memory were measured."""
+    width, height = arguments.get("width", own.width), arguments.get("height", own.height)
+    require(
+        width * height <= own.width * own.height,
+        f"{width}x{height} is larger than this server's {own.width}x{own.height}. Ask for no more pixels than that.",
+    )
+    if "num_inference_steps" in arguments:
+        require_whole("num_inference_steps", arguments["num_inference_steps"], 1, own.num_inference_steps)
+
+
+def read_start(message: Message, own: Settings, limits: Limits) -> Start:
+    """Return what a `session.start` asks for, within the limits and the server's `own` settings."""
+    prompt = _prompt(message.get("prompt"), limits)
+    require(message.get("format", "m4s") == "m4s", "The only format is m4s. Ask for that, or leave it out.")
+    ignored = [name[:LONGEST_EVENT_ID] for name in message if name not in START_FIELDS][:20]
+    arguments: Message = {name: _whole(name, message[name]) for name in WHOLE_FIELDS if name in message}
+    if "size" in message:
+        arguments |= _sides(message["size"], arguments)
+    _require_no_dearer(arguments, own)
+    if "seconds" in message and "num_frames" in message:
+        ignored.append("seconds")
+    elif "seconds" in message:
+        arguments["seconds"] = _number("seconds", message["seconds"])
+    if "guidance_scale" in message:
+        arguments["guidance_scale"] = _number("guidance_scale", message["guidance_scale"])
+    if "negative_prompt" in message:
+        arguments["negative_prompt"] = _text("negative_prompt", message["negative_prompt"], limits.prompt_characters)
+    fps, highest_fps = _number("fps", message.get("fps", own.fps)), max(limits.fps, own.fps)
+    require(1 <= fps <= highest_fps, f"fps={fps:g} must be from 1 to {highest_fps:g}.")
+    image_name = None
+    if "image_reference" in message:
+        arguments["image"] = image = _image(message["image_reference"], limits)
+        suffix = {"PNG": "png", "WEBP": "webp"}.get(image.format or "", "jpg")
+        image_name = f"start-{secrets.token_hex(4)}.{suffix}"
+    is_paced = not {"num_frames", "seconds"} & arguments.keys()
+    return Start(prompt, fps, arguments, is_paced, image_name, message.get("records") is True, tuple(ignored))
+
+
+def read_interaction(message: Message, limits: Limits) -> Interaction:
+    interaction = _object("interaction", message.get("interaction"))
+    event = _object("interaction.event", interaction.get("event"))
+    require(not event.get("multi_modal_data"), "This model takes no camera events. Describe the move in a prompt.")
+    event_id = _text("event_id", interaction.get("event_id") or secrets.token_hex(8), LONGEST_EVENT_ID)
+    instead_of = interaction.get("instead_of")
+    if instead_of is not None:
+        instead_of = _text("instead_of", instead_of, LONGEST_EVENT_ID)
+    return Interaction(event_id, _prompt(event.get("prompt"), limits), instead_of)

@@ -1,0 +1,166 @@
+"""The model as the server offers it: what it can do, how fast it is, and how many viewers fit in memory."""
+
+import copy
+import itertools
+import math
+import statistics
+import time
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inference.core.components import TextEncoder, adapt
+from inference.core.settings import Settings
+from inference.engine.pipeline import Pipeline
+from inference.errors import InputError, require
+from inference.job import Job
+from inference.media.prompts import read_prompts
+from inference.planning.check import Machine, grows_without_limit, this_machine
+from inference.planning.memory import estimate_memory, usable
+from inference.planning.weights import vae_footprint
+from inference.planning.work import count_work
+from inference.serve.limits import Limits
+from inference.serve.messages import Start
+from inference.serve.take import LastEncoded, Take
+from inference.support.resources import bundled
+
+WARM_UP_PROMPT = "a quiet street in the rain"
+WARM_UP_CHUNKS, WARM_UP_SECONDS = 8, 20
+TIMED_CHUNKS = 15
+"""The speed is the mean over so many of the latest chunks."""
+HOST_SHARE = 0.75
+"""The share of host memory that the server plans to use."""
+
+
+def captions_of(settings: Settings) -> list[str]:
+    """Return some captions that a built-in model knows. Other models have none."""
+    if not settings.model.vocabulary:
+        return []
+    world = "micro" if settings.model.name.startswith("micro") else "nano"
+    return read_prompts(bundled("assets") / "prompts" / f"{world}.txt")
+
+
+def states_that_fit(job: Job, machine: Machine) -> int:
+    """Return how many sessions and forks of this job the machine holds. It counts a fork as sharing nothing."""
+    memory = estimate_memory(job, count_work(job))
+    state = memory.history + memory.in_flight + vae_footprint(job.settings).state
+    on_card = 0
+    if job.on_gpu and not job.shares_memory:
+        on_card = state - memory.history if job.kv.offload else state
+    further = (HOST_SHARE * machine.host - memory.host) / max(1, state - on_card)
+    if on_card:
+        further = min(further, (usable(machine.gpu) - memory.gpu) / on_card)
+    return 1 + max(0, math.floor(further))
+
+
+class ServedModel:
+    """The weights that all viewers share. Building this loads none of them: `warm_up` does."""
+
+    def __init__(self, pipe: Pipeline, limits: Limits) -> None:
+        require(pipe.parallel.ranks == 1, "One server is one card. Use parallel=none, and start a server for each.")
+        self.pipe, self.limits, self.settings = pipe, limits, pipe.settings
+        self.text_encoder = adapt(pipe.text_encoder, TextEncoder)
+        self.captions = captions_of(self.settings)
+        self._prompt = self.captions[0] if self.captions else WARM_UP_PROMPT
+        self.longest: int | None = None
+        """The most frames in a video, if these settings cannot go on without an end in bounded memory."""
+        job = self._job_if_accepted(endless=True)
+        if job is None or grows_without_limit(job):
+            self.longest, job = self.settings.num_frames, pipe.check(self._prompt)
+        blank = np.zeros((self.settings.height, self.settings.width, 3), np.uint8)
+        self.takes_image = self._job_if_accepted(image=blank) is not None
+        self.steerable = self.settings.family.steerable
+        states = states_that_fit(replace(job, steerable=True), this_machine(pipe.device))
+        # A viewer holds its session, its forks, and for a moment the fork that takes the oldest one's place.
+        self.forks = max(0, min(limits.forks, states - 2)) if self.steerable else 0
+        self.seats = min(limits.viewers, states // (self.forks + 2) if self.forks else states)
+        self.is_ready = False
+        self._chunk_seconds: deque[float] = deque(maxlen=TIMED_CHUNKS)
+
+    def _job_if_accepted(self, **arguments: Any) -> Job | None:
+        try:
+            return self.pipe.check(self._prompt, **arguments)
+        except InputError:
+            return None
+
+    def warm_up(self, chunks: int = WARM_UP_CHUNKS) -> None:
+        """Load the weights, and make a few chunks and one change of prompt, to compile and to measure the speed."""
+        timings: list[float] = []
+        with self.pipe.session(self._prompt, num_frames=self.longest) as session:
+            began = time.perf_counter()
+            for _ in itertools.islice(session, chunks):
+                timings.append(time.perf_counter() - began)
+                if len(timings) == 1 and self.steerable and self.longest is None:
+                    session.set_prompt(self._prompt)
+                if sum(timings[1:]) > WARM_UP_SECONDS:
+                    break
+                began = time.perf_counter()
+        self._chunk_seconds.extend(timings[1:][-3:] or timings)
+        self.is_ready = True
+
+    def note_speed(self, settings: Settings, seconds: float) -> None:
+        """Count a chunk's time towards the speed, unless its session asked for less work than the server's own."""
+        own = self.settings
+        if settings.chunk_tokens == own.chunk_tokens and settings.num_inference_steps == own.num_inference_steps:
+            self._chunk_seconds.append(seconds)
+
+    @property
+    def frames_a_second(self) -> float:
+        """The measured speed, for all viewers together."""
+        return self.settings.geometry.chunk_pixel_frames / statistics.fmean(self._chunk_seconds)
+
+    def summary(self) -> str:
+        """Return what the warm-up found, for the person who started the server."""
+        speed, fps = self.frames_a_second, self.settings.fps
+        lines = [f"{self.settings.model.name} makes {speed:.3g} frames a second here, and its videos play at {fps:g}."]
+        if speed < fps:
+            lines.append("That is slower than real time, so a video plays as its chunks come.")
+        if self.longest is not None:
+            lines.append(f"These settings cannot go on without an end, so a video stops at num_frames={self.longest}.")
+        return "\n".join(lines)
+
+    def _pipeline(self, fps: float) -> Pipeline:
+        """Return a pipeline for one viewer. It shares all the weights."""
+        pipe = copy.copy(self.pipe)
+        pipe.text_encoder = LastEncoded(self.text_encoder)
+        if fps != self.settings.fps:
+            pipe.settings = replace(self.settings, fps=fps)
+            pipe.overrides = (*pipe.overrides, f"fps={fps!r}")
+        return pipe
+
+    def checked(self, start: Start) -> Start:
+        """Refuse a start as `open` would, without using the weights. An image comes back at the video's size."""
+        arguments = dict(start.arguments)
+        if self.longest is not None and start.is_paced:
+            arguments["num_frames"] = self.longest
+        endless = self.longest is None and start.is_paced
+        job = self._pipeline(start.fps).check(start.prompt, endless=endless, **arguments)
+        require(
+            self.longest is None or job.settings.num_frames <= self.longest,
+            f"This server's videos have at most {self.longest} frames. Ask for no more.",
+        )
+        if job.given.pixels is not None:
+            arguments["image"] = job.given.pixels[0]
+        return replace(start, arguments=arguments)
+
+    def open(self, start: Start) -> Take:
+        return Take(self._pipeline(start.fps), start, self.forks)
+
+    def describe(self, settings: Settings) -> dict[str, Any]:
+        """Return what a client is told of the server's own settings, or of its session's."""
+        return {
+            "model": settings.model.name,
+            "width": settings.width,
+            "height": settings.height,
+            "fps": settings.fps,
+            "num_inference_steps": settings.num_inference_steps,
+            "chunk_frames": settings.geometry.chunk_pixel_frames,
+            "device": str(self.pipe.device),
+            "overrides": list(self.pipe.overrides),
+            "takes_image": self.takes_image,
+            "steerable": self.steerable,
+            "forks": self.forks,
+            "most_frames": self.longest,
+        }

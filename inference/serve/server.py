@@ -1,0 +1,126 @@
+"""The web server: its addresses, its start and its end.
+
+The web runs in a thread of its own. The thread that calls `Server.work` makes the chunks, so Ctrl-C can stop one.
+"""
+
+import asyncio
+import socket
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Mount, Route, WebSocketRoute
+from starlette.staticfiles import StaticFiles
+from starlette.websockets import WebSocket
+
+from inference.serve.access import Access, Guard
+from inference.serve.connection import Connection, Gone
+from inference.serve.model import ServedModel
+from inference.serve.viewer import House, Viewer
+
+SOCKET_PATH = "/v1/realtime/video"
+PAGE = Path(__file__).parent / "page"
+CONTENT_POLICY = "default-src 'self'; media-src blob:; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+TRY_AGAIN_LATER = 1013
+FAREWELL_SECONDS = 3
+"""The time that sessions get to send their last messages when the server stops."""
+
+
+class Server:
+    """Serves a model from entering to leaving. Viewers are told to wait until the model has been warmed up."""
+
+    def __init__(self, model: ServedModel, access: Access, listener: socket.socket) -> None:
+        self.model, self.house, self._listener = model, House(model), listener
+        host = f"[{access.host}]" if ":" in access.host else access.host
+        self.address = f"http://{host}:{listener.getsockname()[1]}"
+        self._sessions: set[asyncio.Task[None]] = set()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="web", daemon=True)
+        self._held = ExitStack()
+        routes = [
+            Route("/", self._page),
+            Route("/health", self._health),
+            Route("/v1/model", self._describe),
+            WebSocketRoute(SOCKET_PATH, self._watch),
+            Mount("/page", StaticFiles(directory=PAGE)),
+        ]
+        config = uvicorn.Config(
+            Starlette(routes=routes, middleware=[Middleware(Guard, access=access)]),
+            ws="websockets-sansio",
+            ws_max_size=model.limits.start_bytes,
+            ws_per_message_deflate=False,
+            ws_ping_interval=model.limits.patience / 4,
+            ws_ping_timeout=model.limits.patience,
+            lifespan="off",
+            timeout_graceful_shutdown=1,
+            # The levels below this one log addresses, and an address can hold the token.
+            log_level="warning",
+            log_config=None,
+            access_log=False,
+        )
+        self._web = uvicorn.Server(config)
+
+    def __enter__(self) -> Self:
+        self._held.enter_context(self.model.text_encoder.kept_loaded())
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._thread.join()
+        self.house.reader.shutdown(cancel_futures=True)
+        self._held.close()
+
+    def work(self) -> None:
+        """Make the viewers' chunks until the server stops."""
+        while not self._stopping.is_set():
+            self.house.turns.run_next(timeout=0.1)
+
+    async def _serve(self) -> None:
+        serving = asyncio.create_task(self._web.serve([self._listener]))
+        while not self._stopping.is_set():
+            await asyncio.sleep(0.1)
+        self.house.closing.set()
+        if self._sessions:
+            await asyncio.wait(self._sessions, timeout=FAREWELL_SECONDS)
+        self._web.should_exit = True
+        await serving
+
+    async def _page(self, _: Request) -> Response:
+        headers = {"Content-Security-Policy": CONTENT_POLICY, "Referrer-Policy": "no-referrer"}
+        return FileResponse(PAGE / "index.html", headers=headers)
+
+    async def _health(self, _: Request) -> Response:
+        seats, is_ready = self.house.seats, self.model.is_ready
+        counts = {"watching": len(seats.watching), "waiting": len(seats.waiting), "sockets": len(self._sessions)}
+        return JSONResponse({"status": "ready" if is_ready else "loading", **counts}, 200 if is_ready else 503)
+
+    async def _describe(self, _: Request) -> Response:
+        model, limits = self.model, self.model.limits
+        for_the_page = {
+            "ready": model.is_ready,
+            "captions": model.captions,
+            "vocabulary": model.settings.model.vocabulary,
+            "limits": {name: getattr(limits, name) for name in ("prompt_characters", "image_bytes", "stored_bytes")},
+        }
+        return JSONResponse(model.describe(model.settings) | for_the_page)
+
+    async def _watch(self, socket: WebSocket) -> None:
+        await socket.accept()
+        connection, most = Connection(socket, self.model.limits), self.model.limits.connections
+        if len(self._sessions) >= most:
+            message = f"The server has {most} clients already, which is its limit. Try again later."
+            connection.post_end({"type": "error", "message": message}, TRY_AGAIN_LATER)
+            with suppress(Gone):
+                await connection.deliver()
+            return
+        session = asyncio.create_task(Viewer(connection, self.house).serve())
+        self._sessions.add(session)
+        session.add_done_callback(self._sessions.discard)
+        await session

@@ -1,0 +1,252 @@
+"""One client's session, from its `session.start` to the end. docs/serve.md lists the messages."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from inference.errors import InputError, require
+from inference.media.ffmpeg import rate
+from inference.media.writer import encode_fragments
+from inference.serve.connection import NORMAL_CLOSE, Connection, Gone, failure
+from inference.serve.messages import Interaction, Message, Start, read_interaction, read_message, read_start
+from inference.serve.model import ServedModel
+from inference.serve.sharing import Seats, Turns
+from inference.serve.take import Chunk, Take
+
+Result = TypeVar("Result")
+
+UNSENT_CHUNKS = 2
+"""No more are made while so many wait to be encoded and sent, so a client that reads slowly slows only itself."""
+SEAT_POLL_SECONDS = 0.05
+
+
+class House:
+    """All that the viewers of one server share."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self.model, self.seats, self.turns = model, Seats(model), Turns()
+        self.reader = ThreadPoolExecutor(1, thread_name_prefix="reader")
+        """The thread that reads images and encodes prompts, beside the one that makes chunks."""
+        self.closing = asyncio.Event()
+
+    async def read(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self.reader, work, *arguments)
+
+
+async def first_of(*waits: Awaitable[Any]) -> Any:
+    """Return the result of whichever ends first, or raise its error. The others are cancelled."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Viewer:
+    """Listens to a client, makes its chunks and applies its prompts, all at once. Only its own socket reaches it."""
+
+    def __init__(self, connection: Connection, house: House) -> None:
+        self.id = secrets.token_hex(8)
+        self._connection, self._house, self._limits = connection, house, house.model.limits
+        self._start: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        self._has_started = False
+        self._interactions: asyncio.Queue[Interaction] = asyncio.Queue(self._limits.waiting_prompts)
+        self._characters = 0
+        self._take: Take | None = None
+        self._between_chunks = asyncio.Lock()
+        self._room_to_send = asyncio.Semaphore(UNSENT_CHUNKS)
+        self._chunks_posted = 0
+        self._due: float | None = None
+        """The time at which a player will run out of what has been made. It is None before a path's first chunk."""
+        self._went_back = asyncio.Event()
+
+    async def serve(self) -> None:
+        """Run the session to its end, whatever that is, and give back its seat and its memory."""
+        delivering = asyncio.create_task(self._connection.deliver())
+        try:
+            with suppress(Gone):
+                try:
+                    self._connection.post_end(*await self._ending(delivering))
+                finally:
+                    if self._take is not None:
+                        await asyncio.to_thread(self._take.close)
+                    self._house.seats.leave(self.id)
+                await delivering
+        finally:
+            delivering.cancel()
+            await asyncio.gather(delivering, return_exceptions=True)
+
+    async def _ending(self, delivering: asyncio.Task[None]) -> tuple[Message, int]:
+        """Run the session. Return its last message, and the code with which to close the socket."""
+        try:
+            ending = await first_of(self._listen(), self._play(), self._closing(), asyncio.shield(delivering))
+        except Gone:
+            raise
+        except Exception as error:
+            return failure(error)
+        return self._message("session.done", chunks=self._chunks_posted, **ending), NORMAL_CLOSE
+
+    def _message(self, kind: str, /, **fields: Any) -> Message:
+        return {"type": kind, "request_id": self.id, **fields}
+
+    async def _closing(self) -> Message:
+        await self._house.closing.wait()
+        return {"stopped": True, "message": "The server was shut down."}
+
+    async def _listen(self) -> Message:
+        """Answer the client until it asks to stop. A bad message gets an error, and a running session goes on."""
+        while True:
+            longest = self._limits.message_characters if self._has_started else self._limits.start_bytes
+            text = await self._connection.receive(longest)
+            try:
+                message = read_message(text)
+                if message["type"] == "session.stop":
+                    return {"stopped": True}
+                self._answer(message)
+            except InputError as error:
+                if not self._has_started:
+                    raise
+                self._connection.post({"type": "error", "message": str(error)})
+
+    def _answer(self, message: Message) -> None:
+        kind = message["type"]
+        if kind == "session.ping":
+            self._connection.post({"type": "session.pong"})
+        elif kind == "session.start":
+            require(not self._has_started, "This socket has its session already. Open another for a new one.")
+            self._has_started = True
+            self._start.set_result(message)
+        elif kind == "session.interaction":
+            require(self._has_started, "There is no session to steer. Send session.start first.")
+            interaction = read_interaction(message, self._limits)
+            try:
+                self._interactions.put_nowait(interaction)
+            except asyncio.QueueFull:
+                self._refuse(interaction, "Too many prompts are waiting. Send the next when one has been queued.")
+        else:
+            raise InputError(f"The type {kind[:80]!r} is not known. Use session.start, .interaction, .ping or .stop.")
+
+    def _refuse(self, interaction: Interaction, reason: str) -> None:
+        self._connection.post({"type": "error", "message": reason, "event_id": interaction.event_id})
+
+    async def _read_start(self) -> Start:
+        model, patience = self._house.model, self._limits.patience
+        try:
+            async with asyncio.timeout(patience):  # not wait_for, which can swallow a cancellation in Python 3.11
+                message = await self._start
+        except TimeoutError:
+            raise InputError(f"No session.start came within {patience:g} s. Connect again, and send it.") from None
+        try:
+            return await self._house.read(lambda: model.checked(read_start(message, model.settings, self._limits)))
+        finally:
+            message.clear()  # it may hold a large image
+
+    async def _wait_for_a_seat(self, fps: float) -> None:
+        seats, told = self._house.seats, None
+        while (reason := seats.ask(self.id, fps)) is not None:
+            news = self._message("session.waiting", message=reason, position=seats.place_of(self.id))
+            if news != told:
+                self._connection.post(news)
+                told = news
+            await asyncio.sleep(SEAT_POLL_SECONDS)
+
+    async def _play(self) -> Message:
+        model = self._house.model
+        start = await self._read_start()
+        await self._wait_for_a_seat(start.fps)
+        self._take = take = await self._house.read(model.open, start)
+        config = model.describe(take.settings) | {
+            "seed": take.settings.seed,
+            "num_frames": model.longest if start.is_paced else take.settings.num_frames,
+            "image_name": start.image_name,
+            "ignored": start.ignored,
+            "real_time": model.frames_a_second >= start.fps,
+        }
+        self._connection.post(self._message("video.start", format="m4s", config=config))
+        await first_of(self._make_chunks(take, start.is_paced), self._steer(take))
+        return {"stopped": False}
+
+    async def _make_chunks(self, take: Take, is_paced: bool) -> None:
+        """Make chunks to the video's end. A paced one is begun a chunk's length before it is needed."""
+        settings = take.settings
+        period = settings.geometry.chunk_pixel_frames / settings.fps
+        while True:
+            await self._room_to_send.acquire()
+            if is_paced and self._due is not None:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._due - period - time.monotonic()):
+                        await self._went_back.wait()
+            async with self._between_chunks:
+                self._went_back.clear()
+                # A first chunk has no player waiting for it, so it yields to all the chunks that have been asked for.
+                chunk = await self._house.turns.take(self._due or time.monotonic() + period, take.make)
+                if chunk is None:
+                    return
+                self._house.model.note_speed(settings, chunk.seconds)
+                plays_at = max(self._due or 0, time.monotonic())
+                self._due = plays_at + len(chunk.frames) / settings.fps
+                self._connection.post_action(partial(self._send_chunk, take, chunk, self._chunks_posted, plays_at))
+                self._chunks_posted += 1
+
+    async def _send_chunk(self, take: Take, chunk: Chunk, number: int, plays_at: float) -> None:
+        settings, due_in = take.settings, plays_at - time.monotonic()
+        media = await asyncio.to_thread(
+            encode_fragments,
+            chunk.frames,
+            rate(settings.fps),
+            settings.geometry.chunk_pixel_frames,
+            frames_before=chunk.first_frame,
+            fragments_before=chunk.index,
+        )
+        metadata = self._message(
+            "video.chunk_metadata",
+            kind="media",
+            transport_chunk_index=number,
+            generation_chunk_index=chunk.index,
+            num_frames=len(chunk.frames),
+            byte_length=len(media),
+            # A prompt takes over at once, so its change starts, runs and ends in one chunk.
+            started_event_ids=chunk.started,
+            active_event_ids=chunk.started,
+            completed_event_ids=chunk.started,
+            first_frame=chunk.first_frame,
+            due_in=round(due_in, 3),
+            frames_a_second=round(self._house.model.frames_a_second, 2),
+            kv_bytes=chunk.kv_bytes,
+            record=chunk.record,
+        )
+        await self._connection.send(metadata)
+        await self._connection.send(media)
+        self._room_to_send.release()
+
+    async def _steer(self, take: Take) -> None:
+        while True:
+            interaction = await self._interactions.get()
+            try:
+                await self._apply(take, interaction)
+            except InputError as error:
+                self._refuse(interaction, str(error))
+
+    async def _apply(self, take: Take, interaction: Interaction) -> None:
+        most = self._limits.video_characters
+        self._characters += len(interaction.prompt) + len(interaction.event_id)
+        require(self._characters <= most, f"This session's prompts have reached {most:,} characters. Start a new one.")
+        await self._house.read(take.prepare, interaction)
+        async with self._between_chunks:
+            seconds = await asyncio.to_thread(take.steer, interaction)
+            if interaction.instead_of is not None:
+                self._due = None
+                self._went_back.set()
+                record = await asyncio.to_thread(take.record)
+                place = {"chunks": take.chunks, "num_frames": take.frames, "record": record}
+                self._connection.post(self._message("session.rewound", event_id=interaction.instead_of, **place))
+            queued = {"event_id": interaction.event_id, "seconds": seconds, "returnable_event_ids": take.returnable}
+            self._connection.post(self._message("session.interaction.queued", **queued))
