@@ -22,9 +22,10 @@ def motion(frames: Iterable[np.ndarray]) -> float:
 
 
 class MotionMeter(Meter):
-    """Gives each frame but the first the mean length of the flow from the frame before."""
+    """The meter gives every `stride`th frame, from the second on, the mean length of the flow from the frame before."""
 
-    def __init__(self) -> None:
+    def __init__(self, stride: int = 1) -> None:
+        self._stride = stride
         self._before: np.ndarray | None = None
         self._speeds: list[float] = []
 
@@ -32,7 +33,7 @@ class MotionMeter(Meter):
         from skimage.registration import optical_flow_ilk
 
         luma, scale = _luma(frame)
-        if self._before is None:
+        if self._before is None or (len(self._speeds) - 1) % self._stride:
             self._speeds.append(math.nan)
         else:
             flow = optical_flow_ilk(self._before, luma, num_warp=3)

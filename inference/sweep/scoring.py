@@ -11,6 +11,7 @@ import numpy as np
 from inference.errors import InputError, require
 from inference.evaluation.meter import mean_of_known
 from inference.evaluation.metrics import frame_errors, frame_ssim, psnr_from_errors
+from inference.evaluation.motion import MotionMeter
 from inference.sweep.folder import Json
 from inference.sweep.metrics import Metrics, takes_chunks
 from inference.sweep.setting import Case, Entry
@@ -19,6 +20,8 @@ from inference.sweep.worlds import world_of
 
 SHORT_FRAMES = 240
 """A built-in model's video of one prompt is judged whole up to this length. Any other gets the mean of its chunks."""
+MOTION_STRIDE = 5
+"""Optical flow is slow, so `reference=none` samples it in a longer video. A latent frame's four all get their turn."""
 
 
 class Chunk(NamedTuple):
@@ -51,6 +54,8 @@ class Scorer:
         self._cues = case.cues(self._settings)
         self._world = world_of(self._settings.model.name)
         self._meters = {column: new_meter() for column, new_meter in metrics.meters.items()}
+        if "motion" in self._meters and not entry.compares and self._settings.num_frames > SHORT_FRAMES:
+            self._meters["motion"] = MotionMeter(MOTION_STRIDE)
         self._chunks: list[Chunk] = []
         self._change_frames: list[int] = []
         self._errors: list[float] = []

@@ -12,7 +12,7 @@ from scipy.ndimage import gaussian_filter
 
 from inference.errors import InputError
 from inference.evaluation.metrics import psnr, ssim
-from inference.evaluation.motion import motion
+from inference.evaluation.motion import MotionMeter, motion
 from inference.media.prompts import Cue
 from inference.media.video import iter_video
 from inference.sweep import storage
@@ -56,6 +56,15 @@ def test_streamed_scores_are_those_of_the_whole_clip(tmp_path):
     assert result["values"] == pytest.approx(whole)
     assert result["psnr_by_chunk"][:2] == [100, pytest.approx(psnr(frames[8:16], PAN[8:16]))]
     assert result["curves"]["motion"] == pytest.approx([1, 0, 0], abs=0.15)
+
+
+def test_sampled_motion_is_that_of_the_same_neighbouring_frames():
+    meter = MotionMeter(stride=5)
+    for frame in PAN[:8]:
+        meter.add(frame, frame)
+    speeds = np.array(meter.finish())
+    assert list(np.flatnonzero(~np.isnan(speeds))) == [1, 6]
+    assert speeds[6] == motion(PAN[5:7])
 
 
 def test_colour_and_sharpness_are_measured_against_the_start(tmp_path):
