@@ -9,10 +9,10 @@ from inference.kv.amount import read_amount
 from inference.sweep.checks import check_setting
 from inference.sweep.grid import Composer
 from inference.sweep.results import EQUAL_COST
-from inference.sweep.setting import LOSSY, Entry, Setting, lossy_groups, without
+from inference.sweep.setting import LOSSY, REALTIME, Entry, Setting, lossy_groups, without
 from inference.sweep.work import planned_flops, step_counts
 
-STORAGE_KEYS = ("budget", "bits", "offload")
+STORAGE_KEYS = ("budget", "bits", "offload", "positions")
 """The keys of `kv` that pass from a method to its window."""
 SKIPPING = frozenset(("reuse", "attention", "denoiser"))
 """The groups whose methods save FLOPs for their own sake, as KV methods do not."""
@@ -49,10 +49,13 @@ def _with_kv(entry: Entry, choice: str, composer: Composer) -> Setting:
 def _window(entry: Entry, composer: Composer) -> Entry:
     """A window without sinks, of the entry's budget and bits."""
     plain, own = _with_kv(entry, "window", composer), entry.setting.settings.kv
+    keys = set(STORAGE_KEYS)
+    if entry.setting.chooses_reads:  # it offloads what it does not read, and a window holds nothing of that kind
+        keys.remove("offload")
     sizes = [
         f"kv.{key}={own[key] if isinstance(own[key], str) else json.dumps(own[key])}"
         for key, default in plain.settings.kv.items()
-        if key in STORAGE_KEYS and key in own and (key == "budget" or own[key] != default)
+        if key in keys and key in own and (key == "budget" or own[key] != default)
     ]
     return replace(entry, setting=composer([*plain.overrides, *sizes]))
 
@@ -74,8 +77,13 @@ def baselines_of(
     setting = entry.setting
     steps: list[tuple[str, Entry | None]] = []
     windows: list[tuple[str, Entry | None]] = []
-    if skips := bool(flops[0] < flops[1] and SKIPPING & setting.differences(entry.reference)):
+    is_realtime = REALTIME in setting.overrides
+    if skips := bool(flops[0] < flops[1] and (is_realtime or SKIPPING & setting.differences(entry.reference))):
         steps.append(("fewer steps", _fewer_steps(entry, *flops, composer)))
+    if is_realtime and setting.settings.num_inference_steps < entry.reference.settings.num_inference_steps:
+        steps.append(
+            ("fewer steps", _with_steps(entry, entry.reference, setting.settings.num_inference_steps, composer))
+        )
     window = _window(entry, composer) if setting.evicts else entry
     if window.id == entry.id and setting.packs and kv_bytes:  # packing alone, which an unpacked window has to match
         windows.append(("window", _sized(entry, _with_kv(entry, "window", composer), f"{kv_bytes:.0f}B", composer)))

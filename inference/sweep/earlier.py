@@ -11,7 +11,8 @@ FRAMES_A_LATENT = 4
 def agrees(stored: Any, current: Any) -> bool:
     """Whether a stored config can be today's: keys may have come, gone or moved, but no value has changed.
 
-    `compile` leaves the video as it is, and its default has changed. A user's own component must be the same.
+    `compile` leaves the video as it is, and its default has changed. A user's own component must be the same,
+    but for new keys that are null.
     """
     if not (isinstance(stored, dict) and isinstance(current, dict)):
         return bool(stored == current)
@@ -20,7 +21,8 @@ def agrees(stored: Any, current: Any) -> bool:
     if stored.get("_target_") != current.get("_target_"):
         stored, current = upgraded(stored), upgraded(current)
     if not stored.get("_target_", "inference.").startswith("inference."):
-        return stored == current
+        added = {key for key, value in current.items() if value is None} - stored.keys()
+        return stored == {key: value for key, value in current.items() if key not in added}
     return all(agrees(stored[key], current[key]) for key in stored.keys() & current.keys() - {"compile"})
 
 

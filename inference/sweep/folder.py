@@ -112,6 +112,7 @@ class Folder:
             "role": "method",
             "baseline": None,
             "compares": entry.compares,
+            "chooses_reads": entry.setting.chooses_reads,
             "overrides": entry.setting.overrides,
             "config": entry.setting.config,
         }

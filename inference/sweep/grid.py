@@ -25,6 +25,7 @@ APPROXIMATE = (
     *("num_inference_steps", "alone_run", "attention", "denoiser", "compile", "offload"),
     *("model.dtype", "model.vae.dtype", "model.text_encoder.dtype"),
     *(f"model.sampler.{key}" for key in ("window_size", "noise2clean_kvrange", "clean_chunk_kvrange")),
+    *("model.sampler.first_steps", "model.sampler.refine"),
 )
 """Part of the reference when fixed and not lossy. When swept, the reference takes the model's own value."""
 TUNING = ("model.sampler", "lora", "lora_strength", "guidance_scale", "negative_prompt")

@@ -14,16 +14,17 @@ from inference.evaluation.named import NAMES, WITH_REFERENCE, load_named
 if TYPE_CHECKING:
     from inference.evaluation.meter import Meter
 
+TOKENS_READ = "kv_tokens_read_peak"
 QUALITY = ("psnr", "ssim", "following", "recall")
 COSTS = (
     *("chunk_runs", "flops", "seconds", "first_frame_seconds"),
-    *("kv_bytes_peak", "kv_bytes_in_flight_peak", "peak_memory_bytes"),
+    *("kv_bytes_peak", "kv_bytes_in_flight_peak", TOKENS_READ, "peak_memory_bytes"),
 )
 LEADING = ("setting", "role", "reference", "baseline", "prompt", "seed", "clip", "source", "status")
 TRAILING = ("starved_chunks", "psnr_by_chunk", "video", "kept_tokens", "case", "error")
 SUMMARY = (
     *("pairs", "failed", "starved", "low", "high", "worst", "worst_prompt"),
-    *("gain", "gain_low", "gain_high", "gain_pairs", "cost_ratio"),
+    *("gain", "gain_low", "gain_high", "gain_pairs", "cost_ratio", "chooses_reads"),
 )
 LOWER_IS_BETTER = ("lpips", "drift", "colour_shift", *COSTS)
 COMPARING = ("psnr", "ssim", *WITH_REFERENCE)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from inference.errors import require
 from inference.evaluation.named import NAMES
 from inference.sweep.folder import Folder, Json
-from inference.sweep.metrics import BY_CHUNK, COSTS, LEADING, LOWER_IS_BETTER, QUALITY, TRAILING
+from inference.sweep.metrics import BY_CHUNK, COSTS, LEADING, LOWER_IS_BETTER, QUALITY, TOKENS_READ, TRAILING
 from inference.sweep.setting import WITHOUT_EFFECT, is_under, key_of, lossy_groups, without
 
 if TYPE_CHECKING:
@@ -115,6 +115,7 @@ def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
         about[entry["id"]] = {
             "setting": labels[entry["id"]],
             "role": entry["role"],
+            "chooses_reads": entry.get("chooses_reads", False),
             **{name: labels.get(entry[name]) for name in ("reference", "baseline")},
             **{column: _value_of(entry, key) for key, column in keys.items()},
         }
@@ -127,7 +128,10 @@ def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
         over_time.append("chunk_frames")
     if any(row["later_prompts"] for row in rows):
         over_time += ["later_prompts", "change_frames"]
-    results = pd.DataFrame(rows, columns=[*LEADING, *keys.values(), *metrics, *TRAILING, *over_time])
+    columns = [*LEADING, *keys.values(), *metrics, *TRAILING, *over_time]
+    if any(row["chooses_reads"] for row in rows):
+        columns.append("chooses_reads")
+    results = pd.DataFrame(rows, columns=columns)
     return results.astype({"clip": "Int64", "starved_chunks": "Int64", **dict.fromkeys(metrics, float)})
 
 
@@ -157,9 +161,11 @@ def ratio(rows: "pd.DataFrame", others: "pd.DataFrame", column: str) -> float:
     return float(own / other) if other else math.inf if own else math.nan
 
 
-def matched_cost(role: str) -> str:
-    """The column in which a baseline of this role must cost no less than the setting that is held to it."""
-    return "flops" if role == "fewer steps" else "kv_bytes_peak"
+def matched_cost(role: str, chooses_reads: bool = False) -> str:
+    """Return the column in which a baseline of this role must cost no less than the setting that is held to it."""
+    if role == "fewer steps":
+        return "flops"
+    return TOKENS_READ if chooses_reads else "kv_bytes_peak"
 
 
 def summarise(results: "pd.DataFrame", metric: str = "psnr", against: str | None = None) -> "pd.DataFrame":
@@ -184,7 +190,9 @@ def summarise(results: "pd.DataFrame", metric: str = "psnr", against: str | None
         _, row["low"], row["high"] = interval(rows[metric])
         row["baseline"] = against or rows["baseline"].iloc[0]
         others = groups.get((reference, row["baseline"]), rows[:0])
-        cost = matched_cost(others["role"].iloc[0]) if len(others) and not against else None
+        cost = None
+        if len(others) and not against:
+            cost = matched_cost(others["role"].iloc[0], "chooses_reads" in rows and rows["chooses_reads"].any())
         row["cost_ratio"] = ratio(rows, others, cost) if cost and cost in rows else math.nan
         pairs = paired(rows, others[:0] if row["cost_ratio"] > EQUAL_COST else others, metric)
         row["gain"], row["gain_low"], row["gain_high"] = interval(pairs["own"] - pairs["other"])

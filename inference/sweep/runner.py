@@ -157,7 +157,7 @@ class Sweep:
             self._complete("baselines", [baseline for _, found in wanted for _, baseline in found])
             closest, wanted = [(entry, *found[0]) for entry, found in wanted if found], []
             for entry, role, baseline in closest:
-                own, plain = self._mean_costs(entry, baseline, matched_cost(role))
+                own, plain = self._mean_costs(entry, baseline, matched_cost(role, entry.setting.chooses_reads))
                 if own > EQUAL_COST * plain > 0 and (larger := dearer(role, baseline, own / plain, self._composer)):
                     wanted.append((entry, [(role, larger)]))
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
+from inference.config.compose import instantiate
 from inference.core.settings import Settings
 from inference.media.prompts import Cue, Shot
 
@@ -22,6 +23,11 @@ EXACT_CHOICES = MappingProxyType(
     {"attention": ("auto", "sdpa", "flash"), "denoiser": ("torch", "onnx"), "vae": ("model",)}
 )
 """Any other choice of these groups, and any `_target_` of a user's, is taken to be lossy too."""
+REALTIME = "preset=realtime"
+REALTIME_KEYS = tuple(
+    f"model.sampler.{key}" for key in ("steps", "first_steps", "refine", "window_frames", "sink_frames")
+)
+"""That preset is made of these keys of the model's sampler. Beside it, they are its settings and so are lossy."""
 
 
 def digest(*values: object) -> str:
@@ -44,11 +50,13 @@ def without(overrides: Sequence[str], *keys: str) -> tuple[str, ...]:
 def lossy_groups(overrides: Sequence[str]) -> tuple[str, ...]:
     """The groups whose overrides, among these, an exact run leaves out."""
     written = {key_of(item): item.partition("=")[2] for item in overrides}
-    return LOSSY + tuple(
+    of_preset = REALTIME_KEYS if REALTIME in overrides else ()
+    back_ends = tuple(
         group
         for group, exact in EXACT_CHOICES.items()
         if written.get(group, exact[0]) not in exact or f"{group}._target_" in written
     )
+    return LOSSY + back_ends + of_preset
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,11 @@ class Setting:
     @property
     def evicts(self) -> bool:
         return self.settings.kv["_target_"] not in (NATIVE, FULL)
+
+    @cached_property
+    def chooses_reads(self) -> bool:
+        """Whether the KV method holds more than a run reads, and so sets out to save reads, not bytes."""
+        return self.evicts and bool(getattr(instantiate(self.settings.kv), "chooses_reads", False))
 
     @property
     def packs(self) -> bool:

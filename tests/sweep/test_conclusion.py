@@ -159,3 +159,19 @@ def test_a_released_folder_with_seconds_as_its_length_opens(tmp_path, no_plots, 
     latencies = [result["values"]["seconds"] for entry in stored.entries() for result in stored.results(entry["id"])]
     assert list(table["config.seconds"]) == [0.33] * 3
     assert list(table["seconds"]) == pytest.approx(latencies)
+
+
+def test_a_method_that_chooses_its_reads_is_matched_by_tokens_read(tmp_path, no_plots):
+    lines = [
+        Line("kv=full", "reference", scores={"kv_bytes_peak": 9000, "kv_tokens_read_peak": 9000}),
+        Line("kv=archive", baseline="kv=window", scores={"psnr": 35, "kv_bytes_peak": 9000}),
+        Line("kv=window", "window"),
+    ]
+    folder = Folder(write_sweep(tmp_path, lines))
+    path = tmp_path / "settings" / f"{folder.entries()[1]['id']}.json"
+    path.write_text(path.read_text().replace('"chooses_reads": false', '"chooses_reads": true'))
+    section = section_of(tmp_path)
+    assert "It beats kv=window (the same Tokens read) by 5.0 dB" in findings_of(section)[0].text
+    assert taken(section) == ["kv=archive"]
+    cells = BeautifulSoup(page(folder, [section]), "html.parser").select('td[data-title="Tokens read"]')
+    assert [cell.text for cell in cells] == ["9,000", "1,000", "1,000"]

@@ -4,6 +4,7 @@ import pytest
 
 from inference.errors import InputError
 from inference.sweep.baselines import baselines_of, dearer
+from inference.sweep.earlier import agrees
 from inference.sweep.grid import Arguments, Composer, entries_of, expand, settings_of
 from inference.sweep.setting import Entry
 from inference.sweep.work import planned_flops
@@ -159,3 +160,29 @@ def test_the_reference_decodes_with_the_models_own_vae(composer):
         ("model=longlive vae=tiny vae.path=mine.safetensors", "model=longlive"),
     ]
     assert entries[0].reference.id == entries[1].reference.id
+
+
+def test_an_archive_is_held_to_the_window_that_reads_as_much(composer):
+    (entry,) = plan(composer, "model=longlive", "kv=archive", "kv.budget=2", "kv.positions=slot")
+    (role, window), _ = baselines_of(entry, (1, 1), 0, composer)
+    assert (role, " ".join(window.setting.overrides)) == (
+        "window",
+        "model=longlive kv=window kv.budget=2 kv.positions=slot",
+    )
+    assert (entry.setting.chooses_reads, window.setting.chooses_reads) == (True, False)
+    assert entry.reference.overrides == ("model=longlive", "kv=full")
+
+
+def test_the_realtime_preset_stands_beside_the_defaults_and_two_plain_steps(composer):
+    (entry,) = plan(composer, "model=self_forcing", "preset=realtime", "model.sampler.window_frames=6")
+    assert entry.reference.overrides == ("model=self_forcing",)
+    flops = planned_flops(entry.setting.settings), planned_flops(entry.reference.settings)
+    plain = [baseline.setting for _, baseline in baselines_of(entry, flops, 0, composer)]
+    assert plain[-1].overrides == ("model=self_forcing", "num_inference_steps=2")
+    assert planned_flops(plain[0].settings) >= flops[0]
+
+
+def test_a_users_stored_method_is_still_known_when_a_release_adds_a_null_key():
+    stored = {"_target_": "mine.Method", "budget": 1}
+    assert agrees(stored, stored | {"positions": None})
+    assert not agrees(stored, stored | {"positions": "slot"})

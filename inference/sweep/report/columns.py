@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from inference.sweep.metrics import LOWER_IS_BETTER
+from inference.sweep.metrics import LOWER_IS_BETTER, TOKENS_READ
 from inference.sweep.units import engineering
 
 MISSING = "–"
@@ -66,6 +66,7 @@ KNOWN = (
     Column("flops", "FLOPs", "The denoiser's arithmetic for one video, as counted while it ran.", unit="FLOPs"),
     Column("seconds", "Latency", "Seconds to denoise and decode one video, after a warm-up.", ".2f", "s"),
     Column("kv_bytes_peak", "KV bytes", "Memory for the attention keys and values of finished chunks.", unit="B"),
+    Column(TOKENS_READ, "Tokens read", "The most tokens of the history that one head read in one run.", ",.0f"),
     Column("chunk_runs", "Runs", "A run is one pass of one chunk through the denoiser's layers.", ".1f"),
     Column("first_frame_seconds", "First frame", "Seconds until the first chunk is decoded.", ".2f", "s"),
     Column("kv_bytes_in_flight_peak", "KV in flight", "Keys and values kept for unfinished chunks.", unit="B"),

@@ -4,6 +4,7 @@ import math
 from types import MappingProxyType
 from typing import NamedTuple
 
+from inference.sweep.metrics import TOKENS_READ
 from inference.sweep.report.columns import Column, column_named
 from inference.sweep.report.section import Gain, Row, Section, verdict_of
 from inference.sweep.results import EQUAL_COST, matched_cost
@@ -48,7 +49,10 @@ def savings(row: Row, section: Section) -> str:
     """Return a sentence with the setting's score, and its costs as shares of the reference's."""
     metric = section.metric
     score = f"{metric.title} is {metric.amount(row[metric.name])}"
-    shares = [(row["shares"][name], column_named(name).title) for name in ("flops", "kv_bytes_peak")]
+    names = ["flops", "kv_bytes_peak"]
+    if section.chooses_reads(row["setting"]):
+        names.append(TOKENS_READ)
+    shares = [(row["shares"][name], column_named(name).title) for name in names]
     costs = [f"{share:.0%} of the {title}" for share, title in shares if EQUAL_COST < share < math.inf or share < 0.99]
     if row["speed_up"] > 0:
         costs.append(f"{1 / row['speed_up']:.0%} of the time")
@@ -77,7 +81,7 @@ def _against_baseline(row: Row, section: Section) -> str:
     baseline = row["baseline"]
     if baseline is None or (baseline == section.reference and row["over_defaults"]):
         return ""
-    cost = column_named(matched_cost(section.row(baseline)["role"])).title
+    cost = column_named(matched_cost(section.row(baseline)["role"], section.chooses_reads(row["setting"]))).title
     if row["cost_ratio"] > EQUAL_COST:
         times = f"{row['cost_ratio']:.2f} times the" if row["cost_ratio"] < math.inf else "more"
         return f"It takes {times} {cost} of {baseline}, so no gain over that is claimed."

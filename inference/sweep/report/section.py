@@ -13,7 +13,7 @@ import pandas as pd
 from inference.errors import require
 from inference.evaluation.metrics import PSNR_CAP
 from inference.sweep.folder import Json
-from inference.sweep.metrics import BY_CHUNK, COSTS
+from inference.sweep.metrics import BY_CHUNK, COSTS, TOKENS_READ
 from inference.sweep.report.columns import Column, column_named
 from inference.sweep.report.names import short_names
 from inference.sweep.results import compares, interval, labels_of, metric_columns, paired, ratio, summarise
@@ -90,6 +90,10 @@ class Section:
         """What sentences call the setting that the others are held to."""
         return "the reference" if self.compares else "the defaults"
 
+    def chooses_reads(self, label: str) -> bool:
+        """Return whether the setting holds more history than it reads, and so is judged by the tokens read."""
+        return bool(self.entries[label].get("chooses_reads"))
+
     def fps(self, label: str) -> float:
         return float(self.entries[label]["config"]["fps"])
 
@@ -138,6 +142,8 @@ class Section:
         overrides = [item for label in self.videos for item in label.split() if "=" in item]
         only_kv = all(is_under(item, ["kv"]) for item in overrides)
         names = ["flops"] * bool(varies["flops"] and not (kv and only_kv)) + ["kv_bytes_peak"] * bool(kv)
+        if any(self.chooses_reads(label) for label in self.videos):
+            names.insert(0, TOKENS_READ)
         return [column_named(name) for name in self.choice.costs or [*names, "seconds"]]
 
     @cached_property
@@ -150,7 +156,7 @@ class Section:
             row["id"], row["videos"], row["counts"] = self.entries[row["setting"]]["id"], len(own), own.count()
             row["baseline"] = row["baseline"] if row["baseline"] in self.videos else None
             row["speed_up"] = ratio(exact, own, "seconds")
-            shared = [name for name in ("flops", "kv_bytes_peak", "motion") if name in own]
+            shared = [name for name in ("flops", "kv_bytes_peak", TOKENS_READ, "motion") if name in own]
             row["shares"] = {name: ratio(own, exact, name) for name in shared}
             merits = (metric.sign * own[metric.name]).dropna()
             row["worst_video"] = own.loc[merits.idxmin()] if len(merits) else None
