@@ -93,7 +93,7 @@ class Setting:
     @cached_property
     def chooses_reads(self) -> bool:
         """Whether the KV method holds more than a run reads, and so sets out to save reads, not bytes."""
-        return self.evicts and bool(getattr(instantiate(self.settings.kv), "chooses_reads", False))
+        return self.evicts and bool(instantiate(self.settings.kv).chooses_reads)
 
     @property
     def packs(self) -> bool:

@@ -57,6 +57,14 @@ def test_the_plain_baseline_is_advised_over_a_method_that_loses_to_it_or_freezes
     )
 
 
+def test_a_setting_that_saves_only_bytes_can_have_the_best_quality(tmp_path):
+    window = Line("kv=window", scores={"psnr": 50, "flops": 8e12, "kv_bytes_peak": 500})
+    assert taken(section_of(write_sweep(tmp_path, [LINES[0], window, Line("preset=a")], ["a"]))) == [
+        "kv=window",
+        "preset=a",
+    ]
+
+
 def test_the_reference_is_advised_if_nothing_saves(tmp_path):
     lines = [LINES[0], Line("attention=slow", scores={"flops": 8e12, "seconds": 7.9})]
     assert taken(section_of(write_sweep(tmp_path, lines, ["a"]))) == ["exact"]

@@ -3,13 +3,14 @@
 import math
 from typing import NamedTuple
 
+from inference.sweep.report.columns import Column
 from inference.sweep.report.findings import FROZEN, savings
 from inference.sweep.report.section import Row, Section, verdict_of
 from inference.sweep.results import EQUAL_COST
 
-EQUAL_TIME = 1.1
-"""Measured times vary, so those within this ratio count as equal."""
-TIMES = ("seconds", "first_frame_seconds", "peak_memory_bytes")
+SAMPLED = ("seconds", "first_frame_seconds", "peak_memory_bytes")
+EQUAL_SAMPLES = 1.1
+"""The sampled costs vary from run to run, so those within this ratio count as equal."""
 
 
 class Advice(NamedTuple):
@@ -22,9 +23,17 @@ class Advice(NamedTuple):
         return f"For {self.aim}, take {self.row['setting']}. {self.reason}"
 
 
-def _margin(section: Section) -> float:
+def _margin(cost: Column) -> float:
     """Return the ratio within which two costs count as equal."""
-    return EQUAL_TIME if section.costs[0].name in TIMES else EQUAL_COST
+    return EQUAL_SAMPLES if cost.name in SAMPLED else EQUAL_COST
+
+
+def _saves(row: Row, section: Section) -> bool:
+    """Return whether the setting costs less than the reference in the first plot, or in another that is exact."""
+    first, *others = section.costs
+    reference = section.row(section.reference)
+    costs = [first, *(cost for cost in others if cost.name not in SAMPLED)]
+    return any(row[cost.name] * _margin(cost) < reference[cost.name] for cost in costs)
 
 
 def _is_sound(row: Row, section: Section) -> bool:
@@ -36,14 +45,14 @@ def _is_sound(row: Row, section: Section) -> bool:
 
 
 def _candidates(section: Section) -> list[Row]:
-    """Return the settings to choose from. The reference wins any metric of nearness to itself, so it is then left out,
-    and so is a setting that costs as much."""
+    """Return the settings to choose from.
+
+    The reference wins any metric of nearness to itself, so it is then left out, with every setting that costs as much.
+    """
     sound = [row for row in section.rows if _is_sound(row, section)]
     if not section.metric.compares:
         return sound
-    cost = section.costs[0].name
-    full_cost = section.row(section.reference)[cost]
-    savers = [row for row in sound if row[cost] * _margin(section) < full_cost]
+    savers = [row for row in sound if _saves(row, section)]
     return savers or [row for row in sound if row["role"] == "reference"]
 
 
@@ -69,9 +78,11 @@ def advice_of(section: Section) -> list[Advice]:
 
     least = min(row[cost.name] for row in candidates)
     best = max(candidates, key=rank)
-    cheapest = max((row for row in candidates if row[cost.name] <= least * _margin(section)), key=rank)
+    cheapest = max((row for row in candidates if row[cost.name] <= least * _margin(cost)), key=rank)
     if metric.compares and best["role"] == "reference":
-        return [Advice("the best quality and the least cost", best, f"No sound setting saves {cost.title}.")]
+        return [
+            Advice("the best quality and the least cost", best, "Every other setting saves nothing, or has a fault.")
+        ]
     quality = "the best quality"
     if metric.compares:
         quality += " short of the reference"

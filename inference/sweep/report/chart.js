@@ -60,7 +60,7 @@ class Chart {
     const values = all.filter((value) => !Number.isNaN(value) && !this.isIdentical(value));
     if (!values.length) return [IDENTICAL_DB - 1, IDENTICAL_DB];
     const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
-    const step = 10 ** Math.floor(Math.log10(high - low || 1) - 0.5);
+    const step = 10 ** Math.floor(Math.log10(high - low || 1) - 0.8);
     return [Math.floor(low / step - 0.5) * step, Math.ceil(high / step + 0.5) * step].map((end) => (low < 0 ? end : Math.max(end, 0)));
   }
 
