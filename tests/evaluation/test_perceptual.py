@@ -78,6 +78,7 @@ def test_grain_is_little_motion():
 @pytest.mark.skipif(
     not isinstance(try_to_load_from_cache(DINO, "model.safetensors"), str), reason=f"needs `hf download {DINO}`"
 )
+@pytest.mark.slow
 def test_drift_is_the_cosine_distance_of_dinov2s_own_features():
     from transformers import AutoImageProcessor
 

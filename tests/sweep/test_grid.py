@@ -55,6 +55,7 @@ def test_a_kv_sweep_is_held_to_full_history_which_takes_no_budget(composer):
     ]
 
 
+@pytest.mark.slow
 def test_the_reference_takes_what_is_fixed_and_resets_what_is_swept(composer):
     entries = plan(composer, "model=nano,nano_base", "num_inference_steps=8,64", "alone_run=false")
     references = [entry.reference.settings for entry in entries]
@@ -89,6 +90,7 @@ def test_refusals(composer, overrides, message):
 @pytest.mark.parametrize(
     ("flops_of", "times", "steps"), [(8, 1.009, 8), (8, 1.011, 12), (4, 0.2, 4), (60, 1, 60), (60, 1.02, None)]
 )
+@pytest.mark.slow
 def test_fewer_steps_take_no_fewer_flops_than_the_method(composer, flops_of, times, steps):
     (entry,) = plan(composer, "reuse=flowcache", "alone_run=false")
     exact = entry.reference.settings
