@@ -97,7 +97,7 @@ def main() -> None:
     size = parser.parse_args().size
     with tempfile.TemporaryDirectory() as name:
         folder, timings = Path(name), {}
-        overrides = [MODEL, f"model.root={quoted(folder)}", f"size={size}", "model.dtype=float32"]
+        overrides = [MODEL, f"model.weights={quoted(folder)}", f"size={size}", "model.dtype=float32"]
         overrides += ["device=cpu", "compile=false", "progress=false"]
         for side, measure in (("diffusers", time_diffusers), ("magiflow", time_ours)):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as process:
