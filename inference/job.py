@@ -176,12 +176,15 @@ class Job:
 
     @property
     def window_slots(self) -> int | None:
-        """The chunks of a model's own sliding window, if that can lie where a GPU's attention reads it."""
+        """The chunks of a model's own sliding window, if it is of whole chunks, which a GPU can read in place."""
         kv, schedule = self.kv, self.schedule
         is_plain = type(kv) is Native and kv.bits is None and not kv.offload
-        if self.on_gpu and is_plain and schedule.window == 1 and schedule.reach is not None:
-            return min(schedule.reach, self.chunks)
-        return None
+        if not (self.on_gpu and is_plain and schedule.window == 1) or schedule.reach is None:
+            return None
+        seen, size = schedule.route(self.chunks - 1, "text").frames, self.settings.geometry.chunk_frames
+        if seen is None or any(frames.start % size or frames.stop % size for frames in seen):
+            return None
+        return min(schedule.reach, self.chunks)
 
     @property
     def alone_run(self) -> bool:

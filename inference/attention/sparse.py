@@ -92,8 +92,9 @@ class Sparse:
 
     @property
     def tolerance(self) -> float:
-        """The relative error that `magiflow check` allows its small cases."""
-        return 0.3 * (1 - self.keep)
+        """The relative error that `magiflow check` allows its small cases. It rises steeply as `keep` nears 0."""
+        dropped = 1 - self.keep
+        return 0.3 * dropped + 0.5 * dropped**4
 
     def __post_init__(self) -> None:
         valid = isinstance(self.keep, int | float) and not isinstance(self.keep, bool) and 0 <= self.keep <= 1

@@ -17,5 +17,5 @@ def run(args: argparse.Namespace) -> None:
 
     from inference.selfcheck.report import check
 
-    if not check(settings, partial(print, flush=True)):
+    if not check(settings, partial(print, flush=True), args.overrides):
         raise SystemExit(WRONG_RESULT)

@@ -50,7 +50,7 @@ def faster_options(job: Job, card: Card, replan: Replan, fits: Callable[[Memory]
 
     settings = job.settings
     changes = [f"preset={file.stem}" for file in sorted((bundled("configs") / "preset").glob("*.yaml"))]
-    changes += ["quant=fp8", "quant=int8", "quant=none"]
+    changes += ["quant=fp8", "quant=int8", "quant=none", "vae=tiny"]
     changes += [
         one for one, on in zip(EXACT, (not settings.compile, settings.offload, job.kv.offload), strict=True) if on
     ]

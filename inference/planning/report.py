@@ -9,7 +9,7 @@ from inference.planning.cards import Card
 from inference.planning.check import Machine
 from inference.planning.faster import Replan, faster_options, seconds_on
 from inference.planning.memory import Memory, estimate_memory, unpageable, usable
-from inference.planning.timing import card_rates, estimate_time
+from inference.planning.timing import Pace, card_rates, estimate_pace, estimate_time
 from inference.planning.weights import text_encoder_stays_mapped
 from inference.planning.work import Work, count_work
 from inference.support.units import duration, gigabytes
@@ -63,12 +63,25 @@ def _effect(same_video: bool) -> str:
     return "same video" if same_video else "changes the video"
 
 
+def pace_rows(job: Job, pace: Pace) -> list[tuple[str, str, str]]:
+    """Return the name, the value and a note for each figure of a pace."""
+    verdict = "real time" if pace.frames_per_second >= job.settings.fps else "slower than real time"
+    rows = [
+        ("frames a second", f"{pace.frames_per_second:.3g}", f"{verdict}, which is {job.settings.fps:g}"),
+        ("first frame", duration(pace.first_frame_seconds), "after the prompt is encoded"),
+    ]
+    if pace.prompt_delay_seconds is not None:
+        rows.append(("a new prompt", duration(pace.prompt_delay_seconds), "at most, from its encoding to its frames"))
+    return rows
+
+
 def _time(job: Job, card: Card) -> Iterator[str]:
     time = estimate_time(job, card_rates(job, card))
     yield f"Time on the {card.name}: an estimate from its data sheet, not a measurement"
     yield _row("denoising", duration(time.denoising))
     yield _row("decoding", duration(time.decoding))
     yield _row("in all", duration(time.total), "without loading and compiling")
+    yield from (_row(*row) for row in pace_rows(job, estimate_pace(job, card_rates(job, card))))
 
 
 def _faster(job: Job, machine: Machine, card: Card, replan: Replan) -> Iterator[str]:
@@ -80,7 +93,9 @@ def _faster(job: Job, machine: Machine, card: Card, replan: Replan) -> Iterator[
     )
     width = max((len(" ".join(option.overrides)) for option in options), default=0)
     for option in options:
-        yield f"  {' '.join(option.overrides):<{width}}  {duration(option.seconds):>10}  {_effect(option.same_video)}"
+        line = f"  {' '.join(option.overrides):<{width}}  {duration(option.seconds):>10}  {_effect(option.same_video)}"
+        rate = job.settings.num_frames / option.seconds
+        yield f"{line}; real time, at {rate:.0f} frames a second" if rate >= job.settings.fps else line
 
 
 def _verdict(

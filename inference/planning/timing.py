@@ -1,5 +1,6 @@
 """A job's time from its counted work and a device's rates, which a data sheet gives or `check` measures."""
 
+from dataclasses import replace
 from math import inf
 from types import MappingProxyType
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from inference.planning.cards import Card
 from inference.planning.fusing import fuses_decoder, fuses_dit
 from inference.planning.memory import estimate_memory
 from inference.planning.weights import vae_footprint
-from inference.planning.work import count_work
+from inference.planning.work import Work, count_first_chunk, count_work
 from inference.quant.formats import format_for
 
 PRODUCT_SHARE, ATTENTION_SHARE, TRAFFIC_SHARE = 0.7, 0.55, 0.75
@@ -21,6 +22,8 @@ TRAFFIC = MappingProxyType({None: (5.0, 1.7), "fp8": (8.6, 1.6), "int8": (18.1, 
 By `scripts/benchmark_traffic.py`."""
 THROUGH_FP16 = 7.5
 """What converting adds to that on a card without bf16, where nothing is compiled."""
+HOST_SECONDS = 0.0007
+"""An allowance for the host's time to launch one run of one layer. `scripts/benchmark_host.py` measures it."""
 WIDENED_FP8 = 1.0
 """An allowance for widening FP8's weights and inputs, on a card without FP8 units."""
 
@@ -37,10 +40,12 @@ class Rates(NamedTuple):
     """From host memory."""
     decoder_seconds: float = 0
     """What decoding a chunk spends besides."""
+    host_seconds: float = 0
+    """The time that the host takes to launch one run of one layer on a GPU."""
 
 
 class Time(NamedTuple):
-    """Seconds, without loading, compiling and encoding the inputs."""
+    """A video's seconds, without loading, compiling and encoding the inputs."""
 
     denoising: float
     decoding: float
@@ -50,19 +55,55 @@ class Time(NamedTuple):
         return self.denoising + self.decoding
 
 
+class Pace(NamedTuple):
+    """The figures that matter to someone who watches a video as it is made."""
+
+    frames_per_second: float
+    first_frame_seconds: float
+    prompt_delay_seconds: float | None
+    """The longest wait from a new prompt to its first frame, or None if the model takes no new prompt."""
+
+
 def _vae(job: Job) -> CodecFootprint:
     return vae_footprint(job.settings) if job.uses_vae else CodecFootprint()
 
 
-def estimate_time(job: Job, rates: Rates) -> Time:
-    """Ranks are taken to share the work evenly, and offloading to go on while layers compute."""
-    work, vae = count_work(job), _vae(job)
+def decoder_traffic(job: Job, compiled: bool) -> int:
+    """Return the bytes that decoding a chunk moves outside its products."""
+    vae = _vae(job)
+    return vae.traffic if compiled else vae.traffic + vae.spared_by_fusing
+
+
+def _denoising_seconds(job: Job, work: Work, rates: Rates) -> float:
+    """Ranks are taken to share the work evenly. The device, the host and offloading all go on at once."""
     computing = (work.flops - work.attention_flops) / rates.linears + work.attention_flops / rates.attention
     computing += work.chunk_runs * job.settings.chunk_tokens * rates.token_seconds
     fetching = work.passes * estimate_memory(job, work).moved / rates.link
-    chunk = (vae.flops - vae.attention_flops) / rates.decoder + vae.attention_flops / rates.attention
+    launching = work.chunk_runs * job.settings.geometry.layers * rates.host_seconds
+    return max(computing / job.ranks, fetching, launching)
+
+
+def _chunk_decoding_seconds(job: Job, rates: Rates) -> float:
+    vae = _vae(job)
+    products = (vae.flops - vae.attention_flops) / rates.decoder + vae.attention_flops / rates.attention
+    return (products + rates.decoder_seconds) / job.ranks
+
+
+def estimate_time(job: Job, rates: Rates) -> Time:
     decoded = job.chunks - (0 if job.settings.geometry.causal_vae else job.schedule.prefix_chunks)
-    return Time(max(computing / job.ranks, fetching), decoded * (chunk + rates.decoder_seconds) / job.ranks)
+    return Time(_denoising_seconds(job, count_work(job), rates), decoded * _chunk_decoding_seconds(job, rates))
+
+
+def estimate_pace(job: Job, rates: Rates) -> Pace:
+    """A new prompt waits for the next chunk to enter, for any refresh, and for that chunk's steps and decoding."""
+    schedule, time, decoding = job.schedule, estimate_time(job, rates), _chunk_decoding_seconds(job, rates)
+    first_frame = _denoising_seconds(job, count_first_chunk(job), rates) + decoding
+    delay = None
+    if job.settings.family.steerable:
+        refresh = _denoising_seconds(job, count_work(replace(job, steerable=True)), rates) - time.denoising
+        a_chunk = time.total / (job.chunks - schedule.prefix_chunks)
+        delay = (1 + schedule.window) * a_chunk + max(0, refresh)
+    return Pace(job.settings.num_frames / time.total, first_frame, delay)
 
 
 def _linear_bytes(job: Job) -> int:
@@ -88,5 +129,6 @@ def card_rates(job: Job, card: Card) -> Rates:
         decoder=decoder * 1e12 * PRODUCT_SHARE,
         token_seconds=_linear_bytes(job) * traffic / bandwidth,
         link=card.link_rate * 1e9 * TRAFFIC_SHARE,
-        decoder_seconds=0 if compiles and fuses_decoder(job) else _vae(job).spared_by_fusing / bandwidth,
+        decoder_seconds=decoder_traffic(job, compiles and fuses_decoder(job)) / bandwidth,
+        host_seconds=HOST_SECONDS,
     )

@@ -1,6 +1,7 @@
 """Count a generation's runs and FLOPs by walking its schedule, at a cost that does not grow with its length."""
 
 from dataclasses import dataclass, field, replace
+from math import inf
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,7 +101,11 @@ class _Walk:
         shared = sum(not (route.hold or route.stores or route.blind) for route in routes)
         work.shared_runs = max(work.shared_runs, shared)
 
-    def count(self) -> Work:
+    def _is_stored(self, chunk: int, step: int) -> bool:
+        """Return whether a chunk's own last step puts it into the history."""
+        return any(route.stores and route.chunk == chunk for route, _ in self.schedule.plan(step, [chunk], self.needs))
+
+    def count(self, last_step: float = inf) -> Work:
         schedule, work = self.schedule, self.work
         for route, retained in schedule.prefix_plan():
             self._count([Planned(route, 0.0)])
@@ -108,18 +113,27 @@ class _Walk:
         for steps, repeats in schedule.stretches():
             flying = range(0)
             for step in steps:
+                if step > last_step:
+                    return work
                 if schedule.in_flight(step) != flying:
                     flying = schedule.in_flight(step)
                     work.history_chunks = max(work.history_chunks, schedule.retained(step).count(flying.start))
                     self.held = {key for key in self.held if key[0] in flying}
                 running = [chunk for chunk in flying if self.choices[step - schedule.entry(chunk)] is not False]
                 self._count(schedule.plan(step, running, self.needs), repeats)
+                if (finished := schedule.just_finished(step + 1)) is not None and self._is_stored(finished, step):
+                    work.history_chunks = max(work.history_chunks, schedule.retained(step).count(finished + 1))
         return work
 
 
 def count_work(job: Job) -> Work:
     job.check()
     return _Walk(job.as_planned).count()
+
+
+def count_first_chunk(job: Job) -> Work:
+    """Return the work that comes before the first generated chunk is finished."""
+    return _Walk(job.as_planned).count(last_step=job.schedule.steps_of(job.schedule.prefix_chunks) - 1)
 
 
 def fewest_steps(job: Job, runs: float = 0, flops: float = 0) -> int | None:

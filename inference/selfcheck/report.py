@@ -1,27 +1,31 @@
 """The report of `magiflow check`, a line at a time as it is known."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
 import torch
 
 from inference.attention.choosing import check_attention, kernel_name
-from inference.config.compose import instantiate
+from inference.config.compose import compose, instantiate
 from inference.core.settings import Settings
 from inference.engine.compiling import Fusion, keep_kernels, obstacle
 from inference.engine.files import Files
 from inference.engine.stage_cache import StageCache
+from inference.errors import InputError
 from inference.job import Job, job_for, on_device
 from inference.parallel.single import OneProcess
 from inference.planning.fusing import fuses_decoder, fuses_dit
-from inference.planning.report import title
-from inference.planning.timing import estimate_time
+from inference.planning.report import pace_rows, title
+from inference.planning.timing import Rates, decoder_traffic, estimate_pace, estimate_time
 from inference.quant.formats import format_for
 from inference.selfcheck.machine import Row, machine_rows, room_rows
 from inference.selfcheck.results import Result, attention_result, case_results, linear_result
 from inference.selfcheck.speed import measure
 from inference.support.units import duration
+
+FASTER = (("vae=tiny",), ("preset=realtime",), ("preset=realtime", "vae=tiny"), ("preset=fast",), ("preset=turbo",))
+"""The settings that are tried for real time."""
 
 
 def fusions_for(job: Job, device: torch.device) -> tuple[tuple[Fusion | None, Fusion | None], str]:
@@ -43,7 +47,7 @@ def _result_row(result: Result) -> Row:
     return result.name, f"{result.error:.1e}, of at most {result.tolerance:.1e}: {'right' if result.right else 'WRONG'}"
 
 
-def _time_rows(job: Job, device: torch.device, fusion: Fusion | None) -> Iterable[Row]:
+def _time_rows(job: Job, device: torch.device, fusion: Fusion | None, overrides: Sequence[str]) -> Iterable[Row]:
     try:
         speed = measure(job, device, fusion)
     except torch.OutOfMemoryError:
@@ -56,9 +60,28 @@ def _time_rows(job: Job, device: torch.device, fusion: Fusion | None) -> Iterabl
     yield "one layer", f"{duration(speed.run_seconds)} for a run of {speed.tokens:,} tokens, on random weights"
     yield "rates", f"{rates.linears / 1e12:.3g} TFLOP/s in linears, {rates.attention / 1e12:.3g} in attention"
     yield "the video", f"about {duration(time.total)}, of which {duration(time.decoding)} decoding"
+    for name, value, note in pace_rows(job, estimate_pace(job, rates)):
+        yield name, f"{value}: {note}"
+    if job.settings.num_frames / time.total < job.settings.fps:
+        yield "real time", _ways_to_real_time(job, rates, overrides)
 
 
-def check(settings: Settings, show: Callable[[str], object]) -> bool:
+def _ways_to_real_time(job: Job, rates: Rates, overrides: Sequence[str]) -> str:
+    """Return the lossy settings that would make frames as fast as they play, at the rates that were measured."""
+    reaching = []
+    for more in FASTER:
+        try:
+            changed = replace(job_for(compose([*overrides, *more])), on_gpu=job.on_gpu, capability=job.capability)
+            traffic = decoder_traffic(changed, fuses_decoder(job)) / max(1, decoder_traffic(job, fuses_decoder(job)))
+            seconds = estimate_time(changed, rates._replace(decoder_seconds=rates.decoder_seconds * traffic)).total
+        except InputError:  # it does not go with this model
+            continue
+        if (rate := changed.settings.num_frames / seconds) >= changed.settings.fps:
+            reaching.append(f"{' '.join(more)} ({rate:.0f} frames a second)")
+    return "; ".join(reaching) or "no preset reaches it here at this size"
+
+
+def check(settings: Settings, show: Callable[[str], object], overrides: Sequence[str] = ()) -> bool:
     """Whether every result is right. It runs on one device, with PyTorch's denoiser, and downloads nothing."""
 
     def section(heading: str, rows: Iterable[Row]) -> None:
@@ -87,6 +110,6 @@ def check(settings: Settings, show: Callable[[str], object]) -> bool:
     if wrong := [result.name for result in results if not result.right]:
         show(f"Not right: {'; '.join(wrong)}. Try attention=sdpa, compile=false or quant=none, and report this.")
         return False
-    section("Time, without loading and compiling", _time_rows(job, device, fusions[0]))
+    section("Time, without loading and compiling", _time_rows(job, device, fusions[0], overrides))
     show("Every result is right.")
     return True

@@ -21,7 +21,8 @@ from inference.engine.sampler import Sampler
 from inference.job import Job
 from inference.kernels.products import linear
 from inference.kv.compressor import Native
-from inference.planning.timing import Rates
+from inference.planning.fusing import fuses_decoder
+from inference.planning.timing import Rates, decoder_traffic
 from inference.quant.formats import format_for
 from inference.reuse.policy import NoReuse
 from inference.selfcheck.results import attention_inputs
@@ -116,6 +117,13 @@ def _decoder_rate(settings: Settings, watch: _Stopwatch) -> float:
     return 2 * rows * weight.numel() / watch.mean(lambda: linear(x, weight))
 
 
+def _memory_rate(watch: _Stopwatch) -> float:
+    """Return the bytes a second that a copy on the device reads and writes."""
+    source = torch.zeros(2**25, dtype=torch.uint8, device=watch.device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / watch.mean(lambda: target.copy_(source))
+
+
 def _link_rate(job: Job, watch: _Stopwatch) -> float:
     if watch.device.type != "cuda" or not (job.settings.offload or job.kv.offload):
         return math.inf
@@ -137,7 +145,8 @@ def measure(job: Job, device: torch.device, fusion: Fusion | None, clock: Clock 
     dit.layers[0].register_forward_pre_hook(watch.entering)
     dit.layers[0].register_forward_hook(watch.leaving)
 
-    def sampler() -> Sampler:
+    def sampler(settings: Settings = settings) -> Sampler:
+        geometry = settings.geometry
         rows = torch.randn(job.prompt_rows, geometry.text_channels, generator=torch.Generator().manual_seed(0))
         noise = Noise(0, geometry.latent_shape(geometry.chunk_frames), device)
         return Sampler(
@@ -153,5 +162,15 @@ def measure(job: Job, device: torch.device, fusion: Fusion | None, clock: Clock 
     attending = cost.attention_flops(timed.tally.attended_pairs) / attention
     linears = timed.tally.flops / max(watch.layer_seconds - attending, watch.layer_seconds / 10)
     per_token = outside / runs / geometry.chunk_tokens
-    rates = Rates(linears, attention, _decoder_rate(job.settings, watch), per_token, _link_rate(job, watch))
-    return Speed(rates, geometry.chunk_tokens, watch.layer_seconds / runs)
+    run_seconds, host_seconds = watch.layer_seconds / runs, 0.0
+    if job.on_gpu:  # on the smallest frame the GPU waits for the host
+        smallest = replace(settings, height=2 * SIDE_STEP, width=2 * SIDE_STEP)
+        sampler(smallest).advance()
+        timed, watch.layer_seconds = sampler(smallest), 0
+        while not timed.done:
+            timed.advance()
+        host_seconds = watch.layer_seconds / timed.tally.chunk_runs
+    decoding = decoder_traffic(job, fuses_decoder(job)) / _memory_rate(watch)
+    decoder, link = _decoder_rate(job.settings, watch), _link_rate(job, watch)
+    rates = Rates(linears, attention, decoder, per_token, link, decoding, host_seconds)
+    return Speed(rates, geometry.chunk_tokens, run_seconds)

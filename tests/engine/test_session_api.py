@@ -234,6 +234,8 @@ def test_one_call_settles_everything_once(monkeypatch):
 
     pipe, made = inference.load(*SMALL), []
 
+    assert pipe.settings.geometry  # the pipeline has one of its own, with which it loads the weights
+
     def count(owner, name):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, **named: made.append(owner) or original(*given, **named))

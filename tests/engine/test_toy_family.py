@@ -72,3 +72,8 @@ def test_a_family_that_takes_one_prompt_has_sessions_but_refuses_another():
         with pytest.raises(inference.InputError, match="takes its prompt only at the start"):
             live.set_prompt("another")
         assert (next(live) == next(twin)).all()
+
+
+def test_a_family_that_cannot_move_keys_refuses_slot_positions():
+    with pytest.raises(inference.InputError, match="cannot move its keys"):
+        inference.load(*TOY, "kv.positions=slot")("a prompt")

@@ -75,3 +75,13 @@ def test_what_appeared_once_is_kept_as_it_was(feeder):
 def test_a_weight_out_of_range_is_refused(weight):
     with pytest.raises(InputError, match=f"kv.old_weight={weight}"):
         Digest(old_weight=weight)
+
+
+@pytest.mark.parametrize("method", ["digest", "merge kv.threshold=-1"])
+def test_what_was_merged_survives_a_refresh(small_wan, method):
+    pipe = small_wan.pipeline("height=32", "width=32", *f"kv={method}".split())
+    rows = torch.ones(1, 3, 24)
+    stream = pipe.stream(prompt_embeds=[(0, rows), (4.3, rows)], num_frames=81)
+    list(stream.latents())
+    (block,) = stream.sampler.store.history[0].read(range(6))
+    assert block.bias.exp().sum(2).flatten().tolist() == pytest.approx([72] * len(block.bias))
