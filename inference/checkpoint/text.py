@@ -20,8 +20,8 @@ from inference.checkpoint.files import read_config
 from inference.checkpoint.locate import is_remote
 from inference.checkpoint.t5 import LoadedT5, check_encoder, encoder_entries
 from inference.core.components import TextEncoder
-from inference.core.settings import DTYPES, Settings
-from inference.errors import MagiflowWarning, require, require_choice
+from inference.core.settings import Settings, require_dtype
+from inference.errors import MagiflowWarning, require
 
 REMEMBERED_PROMPTS = 256
 CACHE_FOLDER = "prompts-v2"
@@ -50,7 +50,7 @@ class CachedEncoder(TextEncoder):
         keep_loaded: bool = False,
         cache_dir: str | None = None,
     ) -> None:
-        require_choice("model.text_encoder.dtype", dtype, DTYPES)
+        require_dtype("model.text_encoder.dtype", dtype)
         require(
             device == "cpu" or (device.startswith("cuda") and torch.cuda.is_available()),
             f"model.text_encoder.device={device} is not available. Use cpu.",
@@ -108,7 +108,7 @@ class CachedEncoder(TextEncoder):
     def footprint(cls, settings: Settings) -> int:
         """Return the bytes of the weights. An encoder without a local config.json counts as the released one."""
         path, dtype = settings.model.text_encoder["path"], settings.model.text_encoder.get("dtype", "float32")
-        require_choice("model.text_encoder.dtype", dtype, DTYPES)
+        require_dtype("model.text_encoder.dtype", dtype)
         parameters = cls.released_parameters
         if not is_remote(path) and cls.locate(path).is_dir():
             file = cls.locate(path) / "config.json"

@@ -23,6 +23,14 @@ RANDOM_SEED = -1
 MAX_LORA_STRENGTH = 1000
 
 
+def require_dtype(key: str, dtype: str) -> None:
+    require(
+        dtype not in ("float16", "fp16", "half"),
+        f"{key}={dtype} is not needed. Use bfloat16: a card that lacks it multiplies in fp16 by itself.",
+    )
+    require_choice(key, dtype, DTYPES)
+
+
 def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
@@ -72,11 +80,7 @@ class ModelSettings:
         return resolve_name(self.implementation)(settings)
 
     def check(self, settings: "Settings") -> None:
-        require(
-            self.dtype not in ("float16", "fp16", "half"),
-            f"model.dtype={self.dtype} is not needed. Use bfloat16: a card that lacks it multiplies in fp16 by itself.",
-        )
-        require_choice("model.dtype", self.dtype, DTYPES)
+        require_dtype("model.dtype", self.dtype)
         require_whole("num_inference_steps", settings.num_inference_steps, 1, MAX_STEPS)
 
     def guided(self, scale: float | None, negative: bool) -> Self:

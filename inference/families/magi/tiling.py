@@ -15,8 +15,8 @@ from inference.core.components import CodecFootprint, VideoCodec, as_bytes
 from inference.core.cost import FP32
 from inference.core.dit import Runner, with_runner
 from inference.core.layout import TensorSource
-from inference.core.settings import DTYPES, Component, Settings
-from inference.errors import require, require_choice, require_whole
+from inference.core.settings import Component, Settings, require_dtype
+from inference.errors import require, require_whole
 from inference.families.magi.files import remote_vae, vae_folder
 from inference.families.magi.shape import PIECE_LATENTS, SPACE_FACTOR, TIME_FACTOR
 from inference.families.magi.vae import VaeShape, ViTVAE
@@ -58,7 +58,7 @@ class TiledVAE(VideoCodec):
     """Local files are checked at once. Weights load at first use, onto the input's device."""
 
     def __init__(self, path: str, dtype: str = "float32", scale_factor: float = 0.18215, tile_batch: int = 4) -> None:
-        require_choice("model.vae.dtype", dtype, DTYPES)
+        require_dtype("model.vae.dtype", dtype)
         require_whole("model.vae.tile_batch", tile_batch, 1, 1024)
         scales = isinstance(scale_factor, int | float) and 0 < scale_factor < math.inf
         require(scales, f"model.vae.scale_factor={scale_factor} must be a number above 0, such as 0.18215.")
@@ -87,7 +87,7 @@ class TiledVAE(VideoCodec):
     def footprint(settings: Settings) -> CodecFootprint:
         """For a VAE that is not local, the release's is assumed. The two halves differ by a few small layers."""
         vae: Component = {"dtype": "float32", "tile_batch": 4} | settings.model.vae
-        require_choice("model.vae.dtype", vae["dtype"], DTYPES)
+        require_dtype("model.vae.dtype", vae["dtype"])
         shape = VaeShape() if is_remote(vae["path"]) else vae_shape(vae_folder(vae["path"]))
         size, block = getattr(torch, vae["dtype"]).itemsize, (4 + 2 * shape.mlp_ratio) * shape.embed_dim
         half = int(shape.embed_dim * (shape.depth * (block + 9 + shape.mlp_ratio) + math.prod(shape.grid))) * size

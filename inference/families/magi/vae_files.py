@@ -19,7 +19,7 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 def vae_shape(folder: Path) -> VaeShape:
     path = folder / "config.json"
-    config = read_config(path).get("ddconfig")
+    config = read_config(path).get("ddconfig", {})
     require(config, f"{path} has no ddconfig, so it is no MAGI-1 VAE. Correct model.vae.path.")
     for key, supported in (("use_rope", False), ("norm_code", False), ("conv_last_layer", True)):
         require(

@@ -14,8 +14,7 @@ from inference.checkpoint.entries import EntrySource
 from inference.checkpoint.locate import is_remote
 from inference.core.components import CodecFootprint, VideoCodec
 from inference.core.layout import TensorSpec
-from inference.core.settings import DTYPES, Settings
-from inference.errors import require_choice
+from inference.core.settings import Settings, require_dtype
 from inference.families.wan.files import TAEHV, remote_tiny_vae, tiny_vae_file
 from inference.families.wan.recognise import wrong_file
 from inference.families.wan.shape import SPACE_FACTOR
@@ -85,7 +84,7 @@ class TinyVAE(VideoCodec):
     """Decodes with the TAEHV at `path`, and leaves encoding to the model's `own` VAE. A local file loads at once."""
 
     def __init__(self, path: str, own: WanVAE, cache_dir: str, dtype: str = "float32") -> None:
-        require_choice("vae.dtype", dtype, DTYPES)
+        require_dtype("vae.dtype", dtype)
         self.path, self.own, self.cache_dir, self.dtype = path, own, cache_dir, getattr(torch, dtype)
         self._decoder: TinyDecoder | None = None
         self._loading = threading.Lock()
@@ -104,7 +103,7 @@ class TinyVAE(VideoCodec):
     @staticmethod
     def footprint(settings: Settings) -> CodecFootprint:
         dtype = settings.vae.get("dtype", "float32")
-        require_choice("vae.dtype", dtype, DTYPES)
+        require_dtype("vae.dtype", dtype)
         own = WanVAE.footprint(settings)
         return decoder_footprint(RELEASED_WIDTHS, settings, dtype)._replace(encoder=own.encoder)
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from inference.checkpoint.locate import is_remote
 from inference.core.components import CodecFootprint, VideoCodec, as_bytes
 from inference.core.dit import Runner, with_runner
-from inference.core.settings import DTYPES, Settings
-from inference.errors import require_choice, require_whole
+from inference.core.settings import Settings, require_dtype
+from inference.errors import require_whole
 from inference.families.wan.decoder import PAST_FRAMES, Memory, WanDecoder
 from inference.families.wan.files import remote_vae, vae_file
 from inference.families.wan.shape import SPACE_FACTOR
@@ -84,7 +84,7 @@ class WanVAE(VideoCodec):
     """
 
     def __init__(self, path: str, dtype: str = "float32", tile_batch: int = 4) -> None:
-        require_choice("model.vae.dtype", dtype, DTYPES)
+        require_dtype("model.vae.dtype", dtype)
         require_whole("model.vae.tile_batch", tile_batch, 1, 4)
         self.path, self.dtype, self.tile_batch = path, getattr(torch, dtype), tile_batch
         self._loaded = _Loaded()
@@ -106,7 +106,7 @@ class WanVAE(VideoCodec):
     def footprint(settings: Settings) -> CodecFootprint:
         """Return its bytes and work. A VAE that is not local is taken to be the released one."""
         vae, pixels = settings.model.vae, settings.height * settings.width
-        require_choice("model.vae.dtype", vae.get("dtype", "float32"), DTYPES)
+        require_dtype("model.vae.dtype", vae.get("dtype", "float32"))
         size, frames = getattr(torch, vae.get("dtype", "float32")).itemsize, vae.get("tile_batch", 4)
         width = ({} if is_remote(vae["path"]) else vae_config(vae_file(vae["path"]))).get("base_dim", RELEASED_WIDTH)
         share = size * (width / RELEASED_WIDTH) ** 2
