@@ -154,6 +154,7 @@ def only_error(capsys):
     return line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("status", [429, 502, 503])
 def test_a_busy_hub_is_asked_again(hub, stage, status):
@@ -171,6 +172,7 @@ def test_a_hub_that_stays_busy_is_given_up(hub, capsys):
     assert hub.waits == [60] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(
     ("answer", "message"),

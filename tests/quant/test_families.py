@@ -17,6 +17,7 @@ def family(request, nano, small_wan):
     return pipe, call, pipe(**call).latents
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "limit"), [("fp8", 0.15), ("int8", 0.1), ("int4", 0.3)])
 def test_a_scheme_stays_close_holds_the_planned_bytes_and_is_saved_as_it_is(
     family, relative_error, tmp_path, scheme, limit

@@ -53,6 +53,7 @@ def test_statistics_are_peaks_and_blocks_of_second_moments():
     torch.testing.assert_close(got.mean_square, rows.square().mean(0))
 
 
+@pytest.mark.slow
 def test_calibration_is_cached_for_what_it_depends_on(tmp_path):
     weights = shutil.copytree(bundled("assets") / "nano" / "inference_weight.distill", tmp_path / "weights")
 

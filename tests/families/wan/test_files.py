@@ -52,6 +52,7 @@ def test_only_the_needed_files_are_asked_of_the_hub(overrides, expected):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_from_the_hubs_cache(small_wan, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     repositories = {

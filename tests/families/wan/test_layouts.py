@@ -114,6 +114,7 @@ def test_a_narrow_repack(state, latents, twin, tmp_path, dtype):
     assert torch.equal(latents(tmp_path / "a.safetensors"), twin({name: t.float() for name, t in narrow.items()}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "axes"), [("scale_weight", (0, 1)), ("weight_scale", 1)])
 def test_a_scaled_repack(state, latents, twin, released, relative_error, tmp_path, ending, axes):
     stored, meant = state | {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}, dict(state)
@@ -219,7 +220,8 @@ def test_opened_weights_hold_no_file_and_notice_a_change(wan_case, tmp_path, mon
         weights.read("head.modulation", torch.float32)
 
 
-@pytest.mark.parametrize("name", ["float16", "fp16"])
-def test_float16_is_explained(name):
-    with pytest.raises(InputError, match="multiplies in fp16 by itself"):
-        inference.load("model=self_forcing", f"model.dtype={name}")
+@pytest.mark.parametrize("model", ["self_forcing", "nano"])
+@pytest.mark.parametrize("override", ["model.dtype=float16", "model.vae.dtype=fp16", "model.text_encoder.dtype=half"])
+def test_float16_is_explained(model, override):
+    with pytest.raises(InputError, match=f"{override} is not needed.*multiplies in fp16 by itself"):
+        inference.load(f"model={model}", "device=cpu", override)("a red circle")

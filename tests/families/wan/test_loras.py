@@ -15,6 +15,7 @@ from inference.cli.main import main
 from inference.config.compose import compose, quoted
 from inference.config.replay import replay
 from inference.config.revisions import pinned
+from inference.sweep import load_results
 
 LONGLIVE = Path(__file__).parents[2] / "data" / "wan" / "checkpoints" / "longlive"
 MODULES = {
@@ -142,6 +143,7 @@ def test_two_loras_at_different_strengths_equal_weights_merged_by_hand(case, bas
     assert relative_error(case.tensors["latents"], expected) > 0.05
 
 
+@pytest.mark.slow
 def test_a_variant_and_a_record_follow_the_lora(case, base, style, tmp_path):
     pipe = case.pipeline()
     plain, styled = case.run(pipe), case.run(pipe.variant(f"lora={style}", "lora_strength=0.5"))
@@ -153,6 +155,21 @@ def test_a_variant_and_a_record_follow_the_lora(case, base, style, tmp_path):
     del recorded["lora"], recorded["lora_strength"]
     assert replay(recorded, [], [])[0].loras == ()
     assert pinned({"lora": ["hf://a/b/c.pt"]}, {"a/b": "123"}) == {"lora": ["hf://a/b@123/c.pt"]}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_plots")
+def test_a_sweep_varies_the_lora_and_notices_a_retrained_one(small_wan, base, style, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text("a red circle\n")
+    command = ["sweep", "--prompts", str(tmp_path / "prompts.txt"), "-o", str(tmp_path / "runs"), *small_wan.overrides]
+    command += ["num_frames=9", f"lora=null,{style}", "lora_strength=0.25,2", "reference=lora=null lora_strength=1.0"]
+    assert main(command) == 0
+    plain, weak, strong = load_results(tmp_path / "runs").sort_values("psnr", ascending=False).itertuples()
+    assert (float(weak.lora_strength), float(strong.lora_strength)) == (0.25, 2)
+    assert plain.psnr == 100 > weak.psnr > strong.psnr + 5
+    saved(named(factors(base, 1)), tmp_path / "style.safetensors")
+    assert main(command) == 2
+    assert "style.safetensors" in capsys.readouterr().err
 
 
 @pytest.mark.slow

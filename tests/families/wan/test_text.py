@@ -94,6 +94,7 @@ def test_wans_own_file(root, tensors, expected, tmp_path, place):
     torch.testing.assert_close(rows(wans_own(tensors, root) / place, cache_dir=str(tmp_path)), expected)
 
 
+@pytest.mark.slow
 def test_wans_own_folder_serves_as_the_root(small_wan, root, tensors):
     folder = wans_own(tensors, root)
     shutil.copy(root / "vae/Wan2.1_VAE.pth", folder)
