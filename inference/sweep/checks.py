@@ -45,7 +45,7 @@ def check_entries(entries: Sequence[Entry], cases: Sequence[Case], runs_here: bo
         if recall:
             size, side = (setting.settings.width, setting.settings.height), model.trained_size
             require(
-                recall_world(model.name).recall_caption == cases[0].prompt,
+                recall_world(model.name) == recall_world(entries[0].setting.settings.model.name),
                 f"{model.name} has other recall clips than the sweep's first model. Give it a sweep of its own.",
             )
             require(

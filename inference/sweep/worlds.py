@@ -16,24 +16,39 @@ class World(NamedTuple):
     recall_caption: str
 
 
+def _nano() -> World:
+    from inference.worlds.nano import checker, recall, scenes
+
+    overrides = (*recall.RECALL_OVERRIDES, f"num_frames={scenes.CHUNK_FRAMES}")
+    return World(checker.following, recall.RecallClip, overrides, scenes.CURTAIN_CAPTION)
+
+
+def _micro() -> World:
+    from inference.worlds.micro import checker, recall, scenes
+
+    overrides = (*recall.RECALL_OVERRIDES, f"num_frames={scenes.CHUNK_FRAMES}")
+    return World(checker.following, recall.RecallClip, overrides, scenes.HIDING_CAPTION)
+
+
+def _micro_wan() -> World:
+    from inference.worlds.micro_wan import checker, recall, scenes
+
+    overrides = (*recall.RECALL_OVERRIDES, f"num_frames={scenes.BLOCK_FRAMES}")
+    return World(checker.following, recall.RecallClip, overrides, scenes.HIDING_CAPTION)
+
+
 def world_of(model: str) -> World | None:
-    """By the model's name. Other models have no such tests."""
+    """Return the world of the model with this name. Only the built-in models have one."""
     if model.startswith("nano"):
-        from inference.worlds.nano import checker, recall, scenes
-
-        overrides = (*recall.RECALL_OVERRIDES, f"num_frames={scenes.CHUNK_FRAMES}")
-        return World(checker.following, recall.RecallClip, overrides, scenes.CURTAIN_CAPTION)
+        return _nano()
+    if model.startswith("micro_wan"):
+        return _micro_wan()
     if model.startswith("micro"):
-        from inference.worlds.micro.checker import following
-        from inference.worlds.micro.recall import RECALL_OVERRIDES, RecallClip
-        from inference.worlds.micro.scenes import HIDING_CAPTION
-        from inference.worlds.nano.scenes import CHUNK_FRAMES
-
-        return World(following, RecallClip, (*RECALL_OVERRIDES, f"num_frames={CHUNK_FRAMES}"), HIDING_CAPTION)
+        return _micro()
     return None
 
 
 def recall_world(model: str) -> World:
     if (world := world_of(model)) is None:
-        raise InputError(f"--recall is a test of nano and micro, not of {model}. Give --prompts.")
+        raise InputError(f"--recall is a test of nano, micro and micro_wan, not of {model}. Give --prompts.")
     return world

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+import transformers
 from sentencepiece import sentencepiece_model_pb2 as spm
-from transformers import T5Config, T5EncoderModel
 
 WIDTH = 64
 
 
-def write_text_encoder(folder: Path, captions: Iterable[str]) -> None:
+def write_text_encoder(folder: Path, captions: Iterable[str], model_class: str = "T5EncoderModel") -> None:
+    """Write a tokenizer of the captions' words, and an encoder of that class in transformers."""
     words = sorted({word for caption in captions for word in caption.split()})
     model = spm.ModelProto()  # type: ignore[attr-defined]  # protobuf makes its classes at import
     model.trainer_spec.pad_id, model.trainer_spec.eos_id, model.trainer_spec.unk_id = 0, 1, 2
@@ -28,7 +29,8 @@ def write_text_encoder(folder: Path, captions: Iterable[str]) -> None:
 
     torch.manual_seed(0)
     config = {"d_model": WIDTH, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0}
-    encoder = T5EncoderModel(T5Config.from_dict({"vocab_size": len(model.pieces), **config}))
+    architecture = getattr(transformers, model_class)
+    encoder = architecture(architecture.config_class.from_dict({"vocab_size": len(model.pieces), **config}))
     for name, parameter in encoder.named_parameters():
         if name.endswith("SelfAttention.o.weight"):
             parameter.data *= 0.1  # a word's row then barely depends on how the prompt is phrased

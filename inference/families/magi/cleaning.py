@@ -1,11 +1,11 @@
 """Prompts as T5 gets them: after the caption cleaner that MAGI-1 was trained with."""
 
-import re
 import warnings
 from collections.abc import Collection
 from typing import Any
 
 from inference.errors import InputError, MagiflowWarning
+from inference.support.vocabulary import warn_of_unknown_words
 
 MATERIAL_LOSS = 0.1
 """The share of a prompt's letters and digits whose loss is worth a warning."""
@@ -32,8 +32,5 @@ def clean_prompt(prompt: str, vocabulary: Collection[str] = ()) -> str:
         )
     if after < (1 - MATERIAL_LOSS) * before:
         warnings.warn(f"Cleaning shortened the prompt to {cleaned!r}.", MagiflowWarning, stacklevel=2)
-    unknown = [word for word in dict.fromkeys(re.findall(r"\w+", cleaned)) if word not in vocabulary]
-    if vocabulary and unknown:
-        message = f"This model does not know {', '.join(unknown[:10])}. Its words are: {' '.join(vocabulary)}."
-        warnings.warn(message, MagiflowWarning, stacklevel=2)
+    warn_of_unknown_words(cleaned, vocabulary)
     return cleaned

@@ -22,6 +22,7 @@ from inference.families.wan.layout import WanLayout
 from inference.families.wan.schedule import WanSchedule
 from inference.families.wan.settings import WanBasedSettings, WanSettings
 from inference.support.remote import HubFiles
+from inference.support.vocabulary import warn_of_unknown_words, words_of
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class WanBased(Family):
         import ftfy
 
         cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+        if self.model.vocabulary:  # a small model's tokenizer has no capitals or punctuation
+            cleaned = " ".join(words_of(cleaned))
+            warn_of_unknown_words(cleaned, self.model.vocabulary)
         require(cleaned, f"Nothing is left of the prompt {prompt[:80]!r} after cleaning. Describe the video in words.")
         return cleaned
 

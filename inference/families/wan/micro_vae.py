@@ -1,0 +1,94 @@
+"""micro_wan's autoencoder: a small encoder of its own, and TAEHV's decoder at a small width."""
+
+from pathlib import Path
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from inference.checkpoint.locate import local
+from inference.core.components import CodecFootprint, VideoCodec
+from inference.core.settings import DTYPES, Settings
+from inference.errors import require_choice, require_whole
+from inference.families.wan.taehv import LATENT_CHANNELS, LEADING_FRAMES, TinyDecoder, TinyStream, convolution
+from inference.families.wan.tiny_vae import decoder_footprint, read_network, weight_bytes
+
+KEY = "model.vae.path"
+DECODER_WIDTHS = (48, 32, 16, 16)
+ENCODER_WIDTH = 48
+GROUP_FRAMES = 4
+"""The frames that one latent frame stands for."""
+PATCH = 4
+
+
+def as_patches(frames: Tensor) -> Tensor:
+    """Turn [4 groups, height, width, 3], from 0 to 255, into [groups, values of a patch, rows, columns] near 0."""
+    pattern = "(groups f) (h p) (w q) rgb -> groups h w (f p q rgb)"
+    return rearrange(frames, pattern, f=GROUP_FRAMES, p=PATCH, q=PATCH).permute(0, 3, 1, 2) / 64 - 2
+
+
+class Encoder(nn.Module):
+    """Encodes each group of four frames by itself, so it is causal and has no state."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        width, patch_values = ENCODER_WIDTH, GROUP_FRAMES * PATCH * PATCH * 3
+        self.linear = nn.Conv2d(patch_values, LATENT_CHANNELS, 2, stride=2)
+        self.down = nn.Sequential(
+            nn.Conv2d(patch_values, width, 1), nn.SiLU(), nn.Conv2d(width, width, 4, stride=2, padding=1)
+        )
+        self.residual = nn.Sequential(nn.SiLU(), convolution(width, width), nn.SiLU(), convolution(width, width))
+        self.out = nn.Conv2d(width, LATENT_CHANNELS, 1)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """Turn [4 groups, height, width, 3], from 0 to 255, into [groups, 16, rows, columns]."""
+        patches = as_patches(frames)
+        x = self.down(patches)
+        return self.linear(patches) + self.out(x + self.residual(x))
+
+
+class Autoencoder(nn.Module):
+    """Its latents have a mean near 0 and a deviation near 1, so the transformer takes them as they are."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder, self.decoder = Encoder(), TinyDecoder(DECODER_WIDTHS)
+
+
+class MicroVAE(VideoCodec):
+    """The `Autoencoder` in a file. It is so small that it loads at once.
+
+    `tile_batch` latent frames go through the decoder at a time.
+    """
+
+    def __init__(self, path: str, dtype: str = "float32", tile_batch: int = 1) -> None:
+        self.file = local(path, KEY)
+        require_choice("model.vae.dtype", dtype, DTYPES)
+        require_whole("model.vae.tile_batch", tile_batch, 1, 4)
+        self.dtype, self.tile_batch = getattr(torch, dtype), tile_batch
+        self.network = read_network(Autoencoder, self.file, "", self.dtype, KEY, "micro_wan's codec.pth")
+
+    @property
+    def folder(self) -> Path:
+        return self.file
+
+    @staticmethod
+    def footprint(settings: Settings) -> CodecFootprint:
+        dtype = settings.model.vae.get("dtype", "float32")
+        require_choice("model.vae.dtype", dtype, DTYPES)
+        return decoder_footprint(DECODER_WIDTHS, settings, dtype)._replace(encoder=weight_bytes(Encoder, dtype))
+
+    @torch.no_grad()
+    def encode(self, frames: Tensor) -> Tensor:
+        """Encode a video from its start. Frames past 1 + a multiple of 4 are left out."""
+        padded = torch.cat([frames[:1].expand(LEADING_FRAMES, -1, -1, -1), frames])
+        whole_groups = padded[: len(padded) // GROUP_FRAMES * GROUP_FRAMES]
+        latents = self.network.encoder.to(frames.device)(whole_groups.to(self.dtype))
+        return rearrange(latents, "f c h w -> c f h w").float().contiguous()
+
+    def stream(self) -> TinyStream:
+        return TinyStream(self.network.decoder, self.tile_batch)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Decode a video from its start."""
+        return self.stream()(latents)

@@ -1,0 +1,47 @@
+"""micro_wan's memory test: four shapes, last seen 2 to 6 blocks ago, must all come back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from inference.worlds.micro.checker import usual_object
+from inference.worlds.micro.scenes import HIDING_CAPTION, SIZE
+from inference.worlds.micro_wan.scenes import BLOCK_FRAMES, CLIP_BLOCKS, LOOKS, STILL_FRAMES, Clip, hiding_clips
+from inference.worlds.nano.recall import STREAM
+from inference.worlds.nano.scenes import Frames
+
+PREFIX_FRAMES = (CLIP_BLOCKS - 1) * BLOCK_FRAMES - STILL_FRAMES
+RECALL_OVERRIDES = (f"prefix_frames={PREFIX_FRAMES}",)
+"""The pipeline must read the whole of a drawn prefix."""
+
+
+@dataclass(frozen=True)
+class RecallClip:
+    """Use it as `clip.recalled(pipe(**clip.arguments).frames)`, on a pipeline with `RECALL_OVERRIDES`."""
+
+    number: int
+
+    @property
+    def clips(self) -> tuple[Clip, Clip]:
+        """The clip that hides the shapes, and the one in which they have come back."""
+        return hiding_clips(np.random.default_rng([STREAM, self.number]))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The prefix ends with all the shapes hidden, and one block is generated."""
+        prefix = self.clips[0].draw()[:PREFIX_FRAMES]
+        return {"prompt": HIDING_CAPTION, "video": prefix, "num_frames": BLOCK_FRAMES, "seed": self.number}
+
+    def each_recalled(self, frames: Frames) -> list[bool]:
+        """Return whether each shape's quarter of the frame shows its colour and its form. Guessing gets 1 in 18."""
+        half, right = SIZE // 2, []
+        for look, x, y in self.clips[1].things[-1]:
+            top, left = y // half * half, x // half * half
+            quarter = frames[1:BLOCK_FRAMES:4, top : top + half, left : left + half]
+            right.append(usual_object(quarter) == LOOKS[look])
+        return right
+
+    def recalled(self, frames: Frames) -> float:
+        """Return the share of the shapes that came back."""
+        return float(np.mean(self.each_recalled(frames)))

@@ -1,0 +1,152 @@
+"""Training clips: their tracks are drawn on the CPU's cores, and their pixels on the training device."""
+
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from inference.families.wan.micro_vae import Encoder
+from inference.worlds.micro.photographs import ZOOMS, photograph
+from inference.worlds.micro.scenes import RADIUS, SIZE, all_captions, stencil
+from inference.worlds.micro_wan.scenes import CLIP_BLOCKS, LOOKS, Clip, hiding_clips, pan_clip
+from inference.worlds.nano.scenes import COLOURS
+
+PHOTOGRAPHS = tuple((name, zoom) for name, zooms in ZOOMS.items() for zoom in zooms)
+SHARES = {"pan": 0.5, "cut": 0.2, "hiding": 0.3}
+"""The kinds of clip. In a "cut", the first block is from long before the others, as a long video's sinks are."""
+LONGEST_CUT = 8
+CLIPS_PER_TASK = 64
+ENCODED_TOGETHER = 32
+
+
+class Tracks(NamedTuple):
+    """Some `Clip`s as tensors, whose first dimension is the clip."""
+
+    photograph: Tensor
+    tint: Tensor
+    camera: Tensor
+    things: Tensor
+    targets: Tensor
+    """The things as the model should draw them, which differ from `things` only in hiding clips."""
+    captions: Tensor
+    """Each block's index in `all_captions()`."""
+
+    def select(self, clips: Tensor | slice) -> "Tracks":
+        return Tracks(*(field[clips] for field in self))
+
+
+def random_clips(kind: str, rng: np.random.Generator) -> tuple[Clip, Clip]:
+    """Return a clip as the history shows it, and as the model should draw it."""
+    if kind == "hiding":
+        return hiding_clips(rng)
+    skipped = int(rng.integers(1, LONGEST_CUT + 1)) if kind == "cut" else 0
+    clip = pan_clip(rng, CLIP_BLOCKS + skipped).blocks([0, *range(skipped + 1, skipped + CLIP_BLOCKS)])
+    return clip, clip
+
+
+def track_arrays(kind: str, count: int, seed: list[int]) -> list[np.ndarray]:
+    """Return the fields of `Tracks` for some random clips."""
+    rng, captions, rows = np.random.default_rng(seed), all_captions(), []
+    for _ in range(count):
+        clip, target = random_clips(kind, rng)
+        ground = clip.ground
+        rows.append(
+            (
+                PHOTOGRAPHS.index((ground.name, ground.zoom)),
+                np.array(ground.tint, np.float32),
+                clip.camera + np.array([ground.left, ground.top]),
+                clip.things.astype(np.int16),
+                target.things.astype(np.int16),
+                [captions.index(caption) for caption in clip.captions],
+            )
+        )
+    return [np.array(field) for field in zip(*rows, strict=True)]
+
+
+def random_tracks(clips: int, seed: int, device: torch.device) -> dict[str, Tracks]:
+    """Return about so many clips in all, by their kind."""
+    tracks = {}
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for number, (kind, share) in enumerate(SHARES.items()):
+            count = max(1, round(clips * share))
+            seeds = [[seed, number, start] for start in range(0, count, CLIPS_PER_TASK)]
+            parts = pool.map(partial(track_arrays, kind, min(count, CLIPS_PER_TASK)), seeds)
+            fields = (np.concatenate(field) for field in zip(*parts, strict=True))
+            tracks[kind] = Tracks(*(torch.from_numpy(field).to(device) for field in fields))
+    return tracks
+
+
+def _mirrored(places: Tensor, size: Tensor) -> Tensor:
+    places = places % (2 * size)
+    return torch.minimum(places, 2 * size - 1 - places)
+
+
+class Painter:
+    """Draws what `Clip.draw` does, for many clips at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        images = [torch.tensor(photograph(*choice)) for choice in PHOTOGRAPHS]
+        sizes = torch.tensor([image.shape[:2] for image in images])
+        atlas = torch.zeros(len(images), *sizes.amax(0).tolist(), 3, dtype=torch.uint8)
+        for page, image in zip(atlas, images, strict=True):
+            page[: image.shape[0], : image.shape[1]] = image
+        self.atlas, self.sizes = atlas.to(device), sizes.to(device)
+        # ABSENT is -1, so it picks the last entry, which covers nothing.
+        stencils = np.stack([*(stencil(shape) for _, shape in LOOKS), np.zeros((2 * RADIUS, 2 * RADIUS))])
+        self.stencils = torch.tensor(stencils / 255, dtype=torch.float32, device=device)[..., None]
+        colours = [*(COLOURS[colour] for colour, _ in LOOKS), (0, 0, 0)]
+        self.colours = torch.tensor(colours, dtype=torch.float32, device=device)[:, None, None]
+
+    def __call__(self, tracks: Tracks, things: Tensor) -> Tensor:
+        """Return frames [clips, frames, height, width, 3], from 0 to 255."""
+        span = torch.arange(SIZE, device=things.device)
+        heights, widths = self.sizes[tracks.photograph].T[..., None, None]
+        rows = _mirrored(tracks.camera[..., 1:] + span, heights)
+        columns = _mirrored(tracks.camera[..., :1] + span, widths)
+        ground = self.atlas[tracks.photograph[:, None, None, None], rows[..., None], columns[..., None, :]]
+        offset, gain = rearrange(tracks.tint, "clips (two rgb) -> two clips 1 1 1 rgb", two=2)
+        frames = torch.addcmul(offset, gain, ground.float()).clamp_(0, 255).floor_().flatten(0, 1)
+
+        look, x, y = rearrange(things.long(), "clips frames things three -> three (clips frames) things")
+        rows, columns = ((corner[..., None] + span[: 2 * RADIUS]) % SIZE for corner in (y, x))
+        numbers = torch.arange(len(frames), device=things.device)[:, None, None]
+        for thing in range(look.shape[1]):
+            place = numbers, rows[:, thing, :, None], columns[:, thing, None, :]
+            frames[place] = frames[place].lerp(self.colours[look[:, thing]], self.stencils[look[:, thing]])
+        return frames.unflatten(0, things.shape[:2])
+
+
+class Latents(NamedTuple):
+    """Encoded clips. `history` and `targets` are tokens [blocks, clips, tokens, 64], and `captions` [blocks, clips]."""
+
+    history: Tensor
+    targets: Tensor
+    captions: Tensor
+
+    def select(self, clips: Tensor | slice) -> "Latents":
+        return Latents(*(field[:, clips] for field in self))
+
+    def sample(self, count: int) -> "Latents":
+        chosen = self.select(torch.randint(self.captions.shape[1], (count,), device=self.captions.device))
+        return Latents(chosen.history.float(), chosen.targets.float(), chosen.captions)
+
+
+@torch.no_grad()
+def encoded(tracks: Tracks, painter: Painter, encoder: Encoder) -> Latents:
+    def tokens(things: Tensor) -> Tensor:
+        parts = []
+        for start in range(0, len(things), ENCODED_TOGETHER):
+            clips = slice(start, start + ENCODED_TOGETHER)
+            latents = encoder(painter(tracks.select(clips), things[clips]).flatten(0, 1)).half()
+            pattern = "(clips blocks f) c (h p) (w q) -> blocks clips (f h w) (p q c)"
+            parts.append(rearrange(latents, pattern, blocks=CLIP_BLOCKS, f=3, p=2, q=2))
+        return torch.cat(parts, dim=1)
+
+    history = tokens(tracks.things)
+    targets = history if torch.equal(tracks.things, tracks.targets) else tokens(tracks.targets)
+    return Latents(history, targets, tracks.captions.T)

@@ -1,0 +1,53 @@
+"""The training code computes what the product does, on the clips that the world describes."""
+
+import numpy as np
+import pytest
+import torch
+from einops import rearrange
+
+import inference
+from inference.config.compose import quoted
+from inference.worlds.micro.scenes import all_captions
+from inference.worlds.micro_wan.scenes import STILL_FRAMES
+from scripts.training.micro_wan.autoencoder import new_autoencoder
+from scripts.training.micro_wan.clips import Painter, Tracks, random_clips, track_arrays
+from scripts.training.micro_wan.distillation import merged, new_lora
+from scripts.training.micro_wan.flow import Context, Sight
+from scripts.training.micro_wan.folder import CAPTION_ROWS, read_part, start_folder, write_part
+from scripts.training.micro_wan.transformer import Transformer, new_weights
+
+pytestmark = pytest.mark.slow
+
+
+def jittered(weights):
+    return {name: weight + 0.05 * torch.randn_like(weight) for name, weight in weights.items()}
+
+
+def as_tokens(latents):
+    return rearrange(latents, "1 c (b f) (h p) (w q) -> b 1 (f h w) (p q c)", f=3, p=2, q=2)
+
+
+@pytest.mark.parametrize("kind", ["pan", "hiding"])
+def test_the_painter_draws_the_worlds_clips(kind):
+    tracks = Tracks(*map(torch.from_numpy, track_arrays(kind, 1, [0])))
+    clip, _ = random_clips(kind, np.random.default_rng([0]))
+    painted = Painter(torch.device("cpu"))(tracks, tracks.things)[0, STILL_FRAMES:]
+    assert np.abs(painted.numpy() - clip.draw()).max() < 1.51
+
+
+def test_training_computes_the_products_velocities_through_a_change_of_prompt(tmp_path, relative_error):
+    start_folder(tmp_path)
+    write_part(tmp_path, "codec", new_autoencoder().state_dict())
+    write_part(tmp_path, "flow", jittered(new_weights()))
+    write_part(tmp_path, "lora", jittered(new_lora(new_weights())))
+    pipe = inference.load("model=micro_wan", f"model.root={quoted(tmp_path)}", "num_inference_steps=1", "device=cpu")
+    noise, timed = torch.randn(1, 16, 21, 16, 16), [(0, all_captions()[5]), (57 / 16, all_captions()[9])]
+    made = as_tokens(pipe(timed, latents=noise, output_type="latent").latents)
+
+    transformer = Transformer(torch.load(tmp_path / CAPTION_ROWS))
+    weights = merged(read_part(tmp_path, "flow"), read_part(tmp_path, "lora"))
+    captions = torch.tensor([5] * 5 + [9] * 2)[:, None]
+    for sight, blocks in [(Sight(), slice(0, 5)), (Sight(refreshed=range(2, 5)), slice(5, 7))]:
+        context = Context(made, torch.zeros(7, 1), captions, sight)
+        velocity = context.velocity(transformer, weights, as_tokens(noise), torch.ones(7, 1))
+        assert relative_error((as_tokens(noise) - velocity)[blocks], made[blocks]) < 1e-5
