@@ -16,6 +16,9 @@ class WholeMatrix:
     def __init__(self):
         self.weights = []
 
+    def __deepcopy__(self, memo):
+        return self  # each video gets a copy of its attention, and the test needs this one's notes
+
     def __call__(self, queries, blocks):
         return sdpa_attention(queries, blocks)
 
@@ -27,10 +30,11 @@ class WholeMatrix:
         return self(queries, blocks)
 
 
-def test_it_equals_the_whole_matrix_and_changes_no_frame(nano, monkeypatch):
+@pytest.mark.slow
+def test_it_equals_the_whole_matrix_and_changes_no_frame(nano):
     seen = record_attention(nano, PROMPT, point=(17, 20, 50), **SMALL)
-    monkeypatch.setattr(nano.denoiser, "attention", whole := WholeMatrix())
-    frames = nano(PROMPT, **SMALL).frames
+    whole = WholeMatrix()
+    frames = nano.variant(attention=whole)(PROMPT, **SMALL).frames
     weights = torch.stack(whole.weights).view(4, 5, 6, 32, 96)
     assert seen.token == (4, 1, 3)
     np.testing.assert_allclose(seen.of_token.reshape(5, 6, 96), weights[:, :, :, 7].mean(0), atol=1e-5)
