@@ -17,7 +17,7 @@ stage() { # name, command
     "${@:2}" || failed+=("$1")
 }
 
-for overrides in "model=magi_4.5b_distill" "model=magi_4.5b_distill quant=int8" "model=self_forcing"; do
+for overrides in "model=magi_4.5b_distill" "model=magi_4.5b_distill quant=int8" "model=self_forcing" "model=skyreels_1.3b"; do
     # shellcheck disable=SC2086
     stage "check $overrides" "$python" -m inference check device=cuda $overrides
 done

@@ -33,7 +33,9 @@ def graphs_of(card, *overrides):
     pipe.denoiser.layers[1] = with_runner(pipe.denoiser.layers[1], fusion)
     modules = [module for module in pipe.denoiser.layers[1].modules() if isinstance(module, Fusable)]
     frames = geometry.pixel_frames(2 * geometry.chunk_frames)
-    sampler = pipe.stream(prompt_embeds=torch.empty(1, 8, geometry.text_channels), num_frames=frames).sampler
+    prompt = torch.empty(1, 8, geometry.text_channels)
+    negative = None if pipe.settings.family.default_negative is None else prompt
+    sampler = pipe.stream(prompt_embeds=prompt, negative_prompt_embeds=negative, num_frames=frames).sampler
     with watch:
         while not sampler.done:
             sampler.advance()

@@ -5,6 +5,7 @@ import torch
 
 from inference import families
 from inference.families.magi.block import Update
+from inference.job import job_for
 from inference.kv.store import KVStore
 from inference.planning.weights import dit_bytes
 from scripts.fake_cuda.card import fake_pipeline, pretend
@@ -42,7 +43,8 @@ def test_no_mixed_devices_and_no_waiting(model, quant, offload):
     assert card.kernels == {"flash"}
     layers = sum(dit_bytes(pipe.settings).layers)
     assert (watch.fetched > layers) == offload
-    assert watch.pinned < layers or not offload  # K/V only: the weights were pinned as they loaded
+    if offload:  # only the first chunk's K/V are pinned, once for each history: the weights were as they loaded
+        assert watch.pinned == job_for(pipe.settings).schedule.lanes * pipe.kv.history_bytes(pipe.settings, 1)
     assert {tensor.is_cpu for tensor in pipe.denoiser.layers.state_dict().values()} == {offload}
 
 
@@ -72,6 +74,12 @@ def test_methods(monkeypatch, models, overrides):
     monkeypatch.setattr(KVStore, "require_sound", lambda cache: None)  # once a finished chunk, where the host waits
     with pretend(89):
         sample(fake_pipeline(*models["magi"], *overrides.split()), chunks=3)
+
+
+@pytest.mark.parametrize("overrides", ["preset=turbo", "model.sampler.addnoise_condition=0 kv.bits=4 kv.offload=true"])
+def test_a_second_segment_of_skyreels(models, overrides):
+    with pretend(89):
+        sample(fake_pipeline(*models["skyreels"], "model.sampler.base_num_frames=37", *overrides.split()), chunks=3)
 
 
 def test_a_prefix_and_a_change_of_prompt(model):

@@ -109,6 +109,9 @@ def test_plan_counts_what_is_done(sky, overrides):
         "reuse=first_block reuse.threshold=0",
         "kv=importance kv.budget=2",
         "kv.offload=true offload=true",
+        "kv=window kv.budget=2 kv.positions=slot",
+        "kv=archive kv.budget=2",
+        "attention=sparse attention.keep=1",
     ],
 )
 def test_a_method_that_drops_nothing_is_exact(sky, exact, relative_error, overrides):
