@@ -7,6 +7,7 @@ It uses loopback only, every client's work is bounded, and the server is stopped
 
 import argparse
 import json
+import logging
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -79,6 +80,8 @@ def crowd(port: int, prompt: str) -> int:
 def measure(port: int, process: int, rounds: int) -> str:
     """Return rows for the results' table. A first crowd can leave the allocator larger, so there are several."""
     prompt = (json.loads(get(port, "/v1/model")[1])["captions"] or ["a fox in snow"])[0]
+    # A client whose socket is cut on purpose can make its library log a traceback.
+    logging.getLogger("websockets.client").setLevel(logging.CRITICAL)
     server, same = psutil.Process(process), 0
     memory = [server.memory_info().rss]
     for _ in range(rounds):

@@ -107,9 +107,14 @@ class ServedModel:
             self._chunk_seconds.append(seconds)
 
     @property
+    def chunk_seconds(self) -> float:
+        """The measured time that one chunk takes to make."""
+        return statistics.fmean(self._chunk_seconds)
+
+    @property
     def frames_a_second(self) -> float:
         """The measured speed, for all viewers together."""
-        return self.settings.geometry.chunk_pixel_frames / statistics.fmean(self._chunk_seconds)
+        return self.settings.geometry.chunk_pixel_frames / self.chunk_seconds
 
     def summary(self) -> str:
         """Return what the warm-up found, for the person who started the server."""

@@ -69,6 +69,13 @@ class Seats:
             return None
         return self._obstacle(fps) or "Others came first."
 
+    def head_start(self, period: float) -> float:
+        """Return how long before it plays a chunk of `period` seconds is begun. The later, the sooner a prompt shows.
+
+        There is time for one chunk of every viewer's, and half a period for jitter. It is never more than a period.
+        """
+        return min(period, len(self.watching) * self._model.chunk_seconds + period / 2)
+
     def place_of(self, viewer: str) -> int:
         """Return a waiting viewer's place in the line, from 1."""
         return list(self.waiting).index(viewer) + 1

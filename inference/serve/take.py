@@ -126,6 +126,7 @@ class Take:
         if not self._start.wants_records:
             return None
         record = self._session.record
+        del record["stats"]["computed_steps"]  # it grows with the video, and a record goes out with every chunk
         if self._start.image_name is not None:
             record |= {"image": self._start.image_name, "from_memory": []}
         return record_text(record)

@@ -17,6 +17,7 @@ from inference.serve.messages import Interaction, Message, Start, read_interacti
 from inference.serve.model import ServedModel
 from inference.serve.sharing import Seats, Turns
 from inference.serve.take import Chunk, Take
+from inference.support.host_memory import return_freed_memory
 
 Result = TypeVar("Result")
 
@@ -83,6 +84,8 @@ class Viewer:
         finally:
             delivering.cancel()
             await asyncio.gather(delivering, return_exceptions=True)
+            if self._take is not None and not self._house.seats.watching:
+                await asyncio.to_thread(return_freed_memory)
 
     async def _ending(self, delivering: asyncio.Task[None]) -> tuple[Message, int]:
         """Run the session. Return its last message, and the code with which to close the socket."""
@@ -175,14 +178,15 @@ class Viewer:
         return {"stopped": False}
 
     async def _make_chunks(self, take: Take, is_paced: bool) -> None:
-        """Make chunks to the video's end. A paced one is begun a chunk's length before it is needed."""
+        """Make chunks to the video's end. A paced one is begun only shortly before it is needed."""
         settings = take.settings
         period = settings.geometry.chunk_pixel_frames / settings.fps
         while True:
             await self._room_to_send.acquire()
             if is_paced and self._due is not None:
+                begins_at = self._due - self._house.seats.head_start(period)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(self._due - period - time.monotonic()):
+                    async with asyncio.timeout(begins_at - time.monotonic()):
                         await self._went_back.wait()
             async with self._between_chunks:
                 self._went_back.clear()

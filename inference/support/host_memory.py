@@ -1,5 +1,7 @@
 """How much host memory this process may use. In a container or a cluster's job, that is less than the machine has."""
 
+import ctypes
+import platform
 from math import inf
 from pathlib import Path, PurePosixPath
 
@@ -41,3 +43,9 @@ def host_memory_bytes(root: Path = Path("/")) -> float:
     )
     swap = min(psutil.swap_memory().total, _least_limit(groups, "memory.swap.max"))
     return min(memory + swap, _least_limit(groups, "memory.memsw.limit_in_bytes"))
+
+
+def return_freed_memory() -> None:
+    """Hand freed memory back to the system. glibc would otherwise keep much of it for the process's later use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -94,9 +94,10 @@ def test_start_steer_go_back_and_download(serve, pipe, visit, tmp_path):
 
     page.get_by_role("button", name=f"Go back to: {left}").click()
     expect(page.locator("#returning")).to_contain_text(f"Back at {time}")
-    page.keyboard.type(down)
-    page.keyboard.press("Enter")
+    page.keyboard.press("ArrowDown")
     expect(showing(page)).to_have_text(down)
+    # The chunks that were in flight are played first, so the frame that was held must not count as the new prompt's.
+    assert float(page.locator("#timeline li").first.get_attribute("data-delay")) > 0.5
     expect(page.locator("#timeline .text")).to_have_text([down, RED])
     expect(page.locator("#timeline time").first).to_have_text(time)
     at = round(16 * float(time.partition(":")[2]))
@@ -134,6 +135,8 @@ def test_after_a_lost_connection_the_video_is_kept_and_its_prompt_stays_text(ser
     assert np.abs(on_screen.mean(2) - decoded(video)[number].mean(2)).mean() < 8
     assert (page.title(), page.locator("img").count()) == ("magiflow", 0)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.locator("#timeline").scroll_into_view_if_needed()
+    expect(page.locator("video")).to_be_in_viewport(ratio=0.95)
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 27)"
 
 

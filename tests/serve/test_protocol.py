@@ -159,6 +159,14 @@ def test_a_session_without_an_end_is_made_no_faster_than_it_plays(serve, wan):
     assert max(chunk["due_in"] for chunk in chunks) <= 12 / 48
 
 
+def test_the_record_that_goes_with_each_chunk_does_not_grow(serve, wan):
+    with Client(serve(wan).port) as client:
+        client.send("start", prompt=RED, num_frames=45, records=True)
+        client.until(DONE)
+    lines = [message["record"].count("\n") for message in client.messages if message["type"] == CHUNK]
+    assert lines == [lines[0]] * 4
+
+
 def test_settings_whose_history_grows_get_an_end(serve, magi):
     port = serve(magi.variant("kv=full", "num_frames=12")).port
     with Client(port) as client:

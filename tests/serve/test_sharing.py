@@ -52,6 +52,16 @@ def test_seats_follow_the_measured_speed_and_the_order_of_arrival(wan):
     assert seats.ask("alone, though slower than real time", 60) is None
 
 
+def test_a_fast_model_begins_a_chunk_later_unless_it_has_many_viewers(wan):
+    model = ServedModel(wan, Limits(busy_share=inf))
+    model.is_ready, seats, head_starts = True, Seats(model), []
+    model.note_speed(model.settings, 0.2)
+    for viewer in "abc":
+        seats.ask(viewer, 12)
+        head_starts.append(seats.head_start(period=1))
+    assert head_starts == pytest.approx([0.7, 0.9, 1])
+
+
 def test_forks_and_seats_follow_the_memory(wan, monkeypatch):
     job = replace(wan.check(RED, endless=True), steerable=True)
     memory = estimate_memory(job, count_work(job))

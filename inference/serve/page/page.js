@@ -41,8 +41,7 @@ function send(message) {
 }
 
 function draw() {
-  const hasPicture = video !== null && $("video").readyState >= 2 && !$("video").seeking;
-  const showing = timeline.draw(hasPicture ? $("video").currentTime : null, isLive);
+  const showing = timeline.draw(video?.player.time ?? null, isLive);
   if (showing?.delay === null && !video.player.isHeld) {
     showing.delay = (performance.now() - showing.sentAt) / 1000;
     showing.row.dataset.delay = showing.delay;
@@ -65,7 +64,7 @@ function showSettings(config) {
   if (config.most_frames) parts.push(`at most ${config.most_frames} frames`);
   $("model").textContent = config.model;
   $("settings").textContent = [...parts, ...config.overrides].join(" · ");
-  $("screen").style.aspectRatio = config.width / config.height;
+  $("screen").style.setProperty("--ratio", config.width / config.height);
 }
 
 function showChunk(metadata, media) {
@@ -216,6 +215,8 @@ function goBack(entry) {
   video.player.hold(Math.max(0, Math.min(entry.seconds, video.footage.end - 1 / video.footage.fps)));
   $("returning-text").textContent = `Back at ${clock(entry.seconds)}. Your next prompt takes another path from here.`;
   $("prompt").value = entry.text;
+  // A built-in model is steered by the arrow keys, which the prompt's box would take for itself.
+  if (model.captions.length) return $("arrows").querySelector("button").focus();
   $("prompt").focus();
   $("prompt").select();
 }

@@ -12,8 +12,15 @@ export class Player {
     this.isHeld = false;
     this.hasBegun = false;
     this.isClosed = false;
+    this.isOnOldPath = false; // whether the picture is still of a path that has been left
     this.steps = Promise.resolve();
     video.ontimeupdate = () => this.enqueue(() => this.feed());
+  }
+
+  // The time of the picture on screen, or null if the current path has none there yet.
+  get time() {
+    const hasPicture = this.video.readyState >= this.video.HAVE_CURRENT_DATA && !this.video.seeking;
+    return hasPicture && !this.isOnOldPath ? this.video.currentTime : null;
   }
 
   // Takes note of a new chunk, which the server expects to be played in so many seconds.
@@ -56,8 +63,12 @@ export class Player {
   rewound() {
     const end = this.footage.end;
     this.isHeld = this.hasBegun = false;
+    this.isOnOldPath = true;
     this.video.pause();
-    this.enqueue(() => this.seek(end));
+    this.enqueue(async () => {
+      await this.seek(end);
+      this.isOnOldPath = false;
+    });
   }
 
   close() {
