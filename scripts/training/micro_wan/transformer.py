@@ -73,10 +73,10 @@ def _split(x: Tensor) -> Tensor:
 
 
 def _normed(weights: Weights, attention: str, part: str, x: Tensor) -> Tensor:
-    """Return an attention's queries or keys, as [rows, tokens, heads, size]."""
+    """Return an attention's queries or keys, as [rows, tokens, width]."""
     projected = _linear(weights, f"{attention}.{part}", x)
     normed = F.rms_norm(projected.float(), (SHAPE.dim,), weights[f"{attention}.norm_{part}.weight"], SHAPE.eps)
-    return _split(normed.to(projected.dtype))
+    return normed.to(projected.dtype)
 
 
 def before_attention(weights: Weights, x: Tensor, condition: Tensor, rotary: Tensor) -> list[Tensor]:
@@ -85,8 +85,8 @@ def before_attention(weights: Weights, x: Tensor, condition: Tensor, rotary: Ten
     hidden = _modulated(x, shift, scale)
     queries = rotate(_normed(weights, "self_attn", "q", hidden), rotary)
     keys = rotate(_normed(weights, "self_attn", "k", hidden), rotary)
-    values = _split(_linear(weights, "self_attn.v", hidden))
-    return [part.transpose(1, 2).contiguous() for part in (queries, keys, values)]
+    values = _linear(weights, "self_attn.v", hidden)
+    return [_split(part).transpose(1, 2).contiguous() for part in (queries, keys, values)]
 
 
 def after_attention(weights: Weights, x: Tensor, attended: Tensor, condition: Tensor, text: Tensor) -> Tensor:
@@ -94,8 +94,8 @@ def after_attention(weights: Weights, x: Tensor, attended: Tensor, condition: Te
     first_gate, shift, scale, second_gate = (weights["modulation"] + condition)[:, 2:, None].unbind(1)
     x = x + first_gate * _linear(weights, "self_attn.o", attended.transpose(1, 2).flatten(2))
     hidden = F.layer_norm(x, (SHAPE.dim,), weights["norm3.weight"], weights["norm3.bias"], SHAPE.eps)
-    queries = _normed(weights, "cross_attn", "q", hidden).transpose(1, 2)
-    keys = _normed(weights, "cross_attn", "k", text).transpose(1, 2)
+    queries = _split(_normed(weights, "cross_attn", "q", hidden)).transpose(1, 2)
+    keys = _split(_normed(weights, "cross_attn", "k", text)).transpose(1, 2)
     values = _split(_linear(weights, "cross_attn.v", text)).transpose(1, 2)
     read = F.scaled_dot_product_attention(queries, keys, values)
     x = x + _linear(weights, "cross_attn.o", read.transpose(1, 2).flatten(2))
