@@ -114,6 +114,19 @@ def test_start_steer_go_back_and_download(serve, pipe, visit, tmp_path):
     assert psnr(later[1][None], frames[None, later[0]]) > 30 > psnr(later[1][None], abandoned[-1:])
 
 
+def test_going_back_to_the_start_leaves_nothing_of_the_old_path(serve, pipe, visit, tmp_path):
+    page, up = visit(serve(pipe)), RED.replace("right", "up")
+    page.get_by_role("button", name=RED, exact=True).click()
+    expect(showing(page)).to_have_text(RED)
+    page.get_by_role("button", name=f"Go back to: {RED}").click()
+    page.fill("#prompt", up)
+    page.keyboard.press("Enter")
+    expect(showing(page)).to_have_text(up)
+    video = download(page, tmp_path)
+    assert video.name.startswith("magiflow-a-red-circle-moves-up-")
+    assert [cue["text"] for cue in json.loads(video.with_suffix(".mp4.json").read_text())["prompts"]] == [up]
+
+
 def test_after_a_lost_connection_the_video_is_kept_and_its_prompt_stays_text(serve, pipe, visit, tmp_path):
     server = serve(pipe)
     page = visit(server, width=360, theme="dark")

@@ -10,7 +10,7 @@ const PING_EVERY = 3000, SILENT_FOR = 15000;
 let model = null; // what the server says of itself
 let socket = null; // null unless a session is open
 let isLive = false; // whether that session's video has begun
-let video = null; // the latest session's footage, player, first prompt, image and config; it outlives the socket
+let video = null; // the latest session's footage, player, image and config; it outlives the socket
 let returningTo = null; // the entry whose place the next prompt takes
 let promptsSent = 0;
 const timeline = new Timeline($("timeline"), $("entry"), goBack);
@@ -86,7 +86,7 @@ function begin(config, prompt, image, sentAt) {
   video?.player.close();
   isLive = true;
   const footage = new Footage(config.fps);
-  video = { footage, player: new Player($("video"), footage, complain), config, prompt, image };
+  video = { footage, player: new Player($("video"), footage, complain), config, image };
   timeline.remove(() => true);
   timeline.add("start", prompt);
   timeline.latest.sentAt = sentAt;
@@ -227,7 +227,7 @@ function cancelGoingBack() {
 }
 
 function download() {
-  const words = video.prompt.toLowerCase().match(/[a-z0-9]+/g) ?? ["video"];
+  const words = timeline.entries[0].text.toLowerCase().match(/[a-z0-9]+/g) ?? ["video"];
   const stem = `magiflow-${words.join("-").slice(0, 40)}-${Date.now().toString(36)}`;
   const files = video.footage.files(stem);
   if (video.image) files.set(video.config.image_name, video.image);
