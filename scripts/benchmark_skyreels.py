@@ -1,6 +1,6 @@
 """Time SkyReels-V2's usual call here and in diffusers, on the same random weights and noise, in fp32 on one thread.
 
-`python -m scripts.benchmark_skyreels` takes about two minutes. Each side runs in a process of its own.
+`python -m scripts.benchmark_skyreels` takes about three minutes. Each side runs in a process of its own.
 """
 
 import argparse
@@ -8,7 +8,6 @@ import multiprocessing
 import resource
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -25,6 +24,7 @@ from inference.families.wan.shape import WanShape
 from inference.job import job_for
 from inference.planning.memory import estimate_memory
 from inference.planning.work import count_work
+from scripts.timing import Timer, add_timer, seconds
 
 SHAPE = WanShape(dim=256, ffn_dim=1536, num_heads=2, num_layers=2, text_dim=256, inject_sample_info=True)
 """A narrow model with the 1.3B's size of head, and about its ratio of the MLP's width to its own."""
@@ -32,43 +32,42 @@ MODEL = "model=skyreels_1.3b"
 
 
 class Timed(NamedTuple):
-    """One call's CPU time, and its process's resident bytes before the call and at their peak."""
+    """One call's time, and its process's resident bytes before the call and at their peak."""
 
     seconds: float
     bytes_before: int
     peak_bytes: int
 
 
-def _timed(call: Callable[[], object]) -> Timed:
-    before, started = psutil.Process().memory_info().rss, time.process_time()
-    call()
-    seconds = time.process_time() - started
+def _timed(call: Callable[[], object], timer: Timer) -> Timed:
+    before = psutil.Process().memory_info().rss
+    taken = seconds(call, timer)
     unit = 1 if sys.platform == "darwin" else 1024
-    return Timed(seconds, before, unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    return Timed(taken, before, unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 def _prompts() -> Sequence[Tensor]:
     return torch.randn(2, 1, 64, SHAPE.text_dim, generator=torch.Generator().manual_seed(0)).unbind()
 
 
-def time_diffusers(folder: Path, overrides: Sequence[str]) -> Timed:
+def time_diffusers(folder: Path, overrides: Sequence[str], timer: Timer) -> Timed:
     """Write the weights, time diffusers on them, and leave its noise and its result in the folder."""
     from scripts.skyreels_peer import random_transformer, run_peer
 
     transformer, results = random_transformer(SHAPE), []
     transformer.save_pretrained(folder / "transformer")
     settings, (prompt, negative) = compose(overrides), _prompts()
-    timed = _timed(lambda: results.append(run_peer(transformer, settings, prompt, negative)))
+    timed = _timed(lambda: results.append(run_peer(transformer, settings, prompt, negative)), timer)
     torch.save([results[0].noise, results[0].latents], folder / "diffusers.pt")
     return timed
 
 
-def time_ours(folder: Path, overrides: Sequence[str]) -> Timed:
+def time_ours(folder: Path, overrides: Sequence[str], timer: Timer) -> Timed:
     pipe, (prompt, negative), results = inference.load(*overrides), _prompts(), []
     noise, expected = torch.load(folder / "diffusers.pt")
     _ = pipe.denoiser  # so that loading is not timed
     arguments = {"prompt_embeds": prompt, "negative_prompt_embeds": negative, "latents": noise}
-    timed = _timed(lambda: results.append(pipe(**arguments, output_type="latent").latents))
+    timed = _timed(lambda: results.append(pipe(**arguments, output_type="latent").latents), timer)
     print(f"The latents differ by {(results[0] - expected).norm() / expected.norm():.1e} of their norm.")
     return timed
 
@@ -93,17 +92,18 @@ def _print_plan(name: str, settings: Settings) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", default="192x128", help="the frames' WIDTHxHEIGHT")
-    size = parser.parse_args().size
+    parser.add_argument("--size", default="256x160", help="the frames' WIDTHxHEIGHT")
+    add_timer(parser)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, timings = Path(name), {}
-        overrides = [MODEL, f"model.weights={quoted(folder)}", f"size={size}", "model.dtype=float32"]
+        overrides = [MODEL, f"model.weights={quoted(folder)}", f"size={args.size}", "model.dtype=float32"]
         overrides += ["device=cpu", "compile=false", "progress=false"]
         for side, measure in (("diffusers", time_diffusers), ("magiflow", time_ours)):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as process:
-                timings[side] = process.submit(measure, folder, overrides).result()
-        for side, (seconds, before, peak) in timings.items():
-            print(f"{side:<10}{seconds:6.1f} s of CPU, peak {peak / 1e6:,.0f} MB, from {before / 1e6:,.0f} MB")
+                timings[side] = process.submit(measure, folder, overrides, args.timer).result()
+        for side, (taken, before, peak) in timings.items():
+            print(f"{side:<10}{taken:6.1f} s, peak {peak / 1e6:,.0f} MB, from {before / 1e6:,.0f} MB")
         print(f"magiflow is {timings['diffusers'].seconds / timings['magiflow'].seconds:.2f} times as fast.")
         _print_plan("This call", compose(overrides))
     real = compose([MODEL])
