@@ -55,7 +55,8 @@ def pairs(model: str, count: int, tuning: bool) -> list[tuple[str, int]]:
 
 def _weights_digest(pipe: Pipeline) -> str:
     folder = Path(pipe.settings.model.weights.replace("builtin:/", str(bundled("assets"))))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.rglob("*.safetensors")))).hexdigest()
+    files = sorted(file for file in folder.rglob("*") if file.suffix in (".safetensors", ".pt", ".pth"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 class Trial:
@@ -97,6 +98,9 @@ class Trial:
     @property
     def exact(self) -> Result:
         return Result(self._exact(pair)[1] for pair in self.pairs)
+
+    def exact_frames(self, pair: tuple[str, int]) -> np.ndarray:
+        return self._exact(pair)[0]
 
     def measure(self, method: str, metrics: tuple[str, ...] = ("psnr",)) -> Result:
         pipe = self.pipe.variant(*method.split())
