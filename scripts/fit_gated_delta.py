@@ -83,7 +83,9 @@ def _copy(run: Run, device: torch.device) -> Run:
 
 def record(pipe: Pipeline, dit: MagiDiT, arguments: dict[str, Any]) -> Example:
     recorder, host = Recorder(dit), torch.device("cpu")
-    Pipeline(pipe.settings, stages=pipe.stages, kv=Full(), denoiser=recorder)(**arguments, output_type="latent")
+    recording = Pipeline(pipe.settings, stages=pipe.stages, kv=Full(), denoiser=recorder)
+    video = recording.stream(**arguments)  # it holds the history until it is closed
+    list(video.latents())
     runs = [_copy(run, pipe.device) for run in recorder.runs]
     with torch.no_grad():
         velocities = [cast(Tensor, dit([run], recorder.cache)[0]).to(host) for run in runs]

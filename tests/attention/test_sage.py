@@ -13,6 +13,7 @@ from inference.attention.dense import sdpa_attention
 from inference.attention.sage import SageAttention
 from inference.core.run import KV
 from inference.errors import InputError
+from inference.kv.compressor import Full
 
 
 def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, return_lse=False, **kwargs):
@@ -48,14 +49,14 @@ def test_what_it_cannot_do_is_refused(sage, monkeypatch):
         sage(torch.ones(2, 3, 8), [KV(torch.ones(1, 4, 8), torch.ones(1, 4, 8), torch.ones(1, 1, 4))])
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="T4", major=7, minor=5))
     with pytest.raises(InputError, match=r"the T4 has 7\.5"):
-        check_attention(sage, None, "bfloat16", torch.device("cuda:0"))
+        check_attention(sage, Full(), "bfloat16", torch.device("cuda:0"))
 
 
 def test_only_cards_that_it_has_kernels_for_are_taken(sage, monkeypatch):
     def check(major, minor):
         card = SimpleNamespace(name="card", major=major, minor=minor)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-        check_attention(sage, None, "bfloat16", torch.device("cuda:0"))
+        check_attention(sage, Full(), "bfloat16", torch.device("cuda:0"))
 
     for capability in ((8, 0), (8, 9), (9, 0), (12, 0)):
         check(*capability)

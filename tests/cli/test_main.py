@@ -15,7 +15,7 @@ def test_help_shows_examples_that_parse(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     text = capsys.readouterr().out
-    assert ("native, digest, full, " in text) == ("OVERRIDE" in text)
+    assert ("native, archive, digest, " in text) == ("OVERRIDE" in text)
     for example in EXAMPLES[command]:
         assert f"magiflow {command} {example}".strip() in text
         _parse([command, *shlex.split(example)])

@@ -65,7 +65,8 @@ def test_an_evicting_method(family, name):
     latents, generation = family.run(method)
     assert torch.equal(latents[:2], full[:2])
     assert not torch.allclose(latents[-1], full[-1])
-    assert generation.kept_tokens.sum() == pytest.approx(generation.job.settings.chunk_tokens)
+    held_chunks = CHUNKS - 1 if name == "archive" else 1
+    assert generation.kept_tokens.sum() == pytest.approx(held_chunks * generation.job.settings.chunk_tokens)
     assert generation.stats["kv_bytes_peak"] == estimate_memory(generation.job, count_work(generation.job)).history
 
     noise = family.noise.clone()

@@ -97,10 +97,11 @@ class MagiAttention(nn.Module):
         results = []
         projected = self.project(batch.x, batch.rotary)
         for run, goes_on, q, k, v, qx, hidden in zip(batch.runs, going_on, *projected, strict=True):
-            caption = self._caption(run.caption) if goes_on or run.caption.is_prompt else None
+            if run.caption.is_prompt:
+                self._caption(run.caption)  # a KV policy may read the prompt's keys
             seen = cache.attend(self.layer, run, Heads(q, k, v, hidden), attention if goes_on else None)
             if seen is not None:
-                results += [seen, attention(qx, [caption])]
+                results += [seen, attention(qx, [self._caption(run.caption)])]
         return results
 
 

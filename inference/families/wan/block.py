@@ -127,7 +127,7 @@ class Block(nn.Module):
             return
         attended = _by_token(attended)
         (batch.x,) = _in_slabs(
-            lambda *slabs: [self._finish(*slabs, modulation, text, attention)], batch.x, attended, slab
+            lambda x, seen: [self._finish(x, seen, modulation, text, attention)], batch.x, attended, slab
         )
 
     def forward(self, batches: Sequence[Batch], cache: Cache, attention: Attention) -> None:

@@ -50,9 +50,8 @@ class StemAndHead(nn.Module):
         if self.shape.inject_sample_info:
             is_other_rate = fps not in (None, WAN_FPS)
             modulation = modulation + self.fps_projection(self.fps_embedding.weight[int(is_other_rate)])
-        modulation = modulation.view(1, 6, -1).clone()
-        modulation[:, 1::3] += 1
-        return modulation, embedded
+        shift, scale, gate = modulation.view(1, 2, 3, -1).unbind(2)
+        return torch.stack([shift, 1 + scale, gate], dim=2).flatten(1, 2), embedded
 
     def velocity(self, x: Tensor, condition: Tensor, like: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Return the velocity in the shape of `like`. If only some `tokens` were run, it is 0 at the others."""
