@@ -35,7 +35,7 @@ def _is_whole(folder: Path, names: Sequence[str]) -> bool:
     return all(matches) and all((folder / shard).is_file() for index in indexes for shard in shard_names(index))
 
 
-def is_downloaded(remote: Remote) -> Path | None:
+def downloaded_path(remote: Remote) -> Path | None:
     """The folder, or the file, if all of it has been downloaded."""
     if isinstance(remote, WebFile):
         sound = remote.path.is_file() and hashlib.sha256(remote.path.read_bytes()).hexdigest() == remote.sha256

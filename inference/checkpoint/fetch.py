@@ -12,7 +12,7 @@ from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 
-from inference.checkpoint.downloaded import hub_cache, is_downloaded, known_commit, storage
+from inference.checkpoint.downloaded import downloaded_path, hub_cache, known_commit, storage
 from inference.checkpoint.network import DroppedError, WrongAnswerError, explaining_failures, patiently, require_client
 from inference.errors import InputError, require
 from inference.support.remote import HubFiles, Remote, WebFile
@@ -207,7 +207,7 @@ def fetch(remotes: Sequence[Remote], verify: bool = False, update: bool = False)
         "Free some space, or set HF_HOME to a folder on another disk.",
     )
     for remote in remotes:
-        if isinstance(remote, WebFile) and not is_downloaded(remote):
+        if isinstance(remote, WebFile) and not downloaded_path(remote):
             _fetch_web(remote)
     # Smallest first: an index must be there before its shards, or a part of them would pass for the whole.
     for one in sorted(listed, key=lambda one: (bool(one.file.lfs), one.file.size)):
@@ -216,7 +216,7 @@ def fetch(remotes: Sequence[Remote], verify: bool = False, update: bool = False)
                 one.fetch()
     for source, files in sources.items():
         _remember(files, commits[source])
-    paths = [is_downloaded(remote) for remote in remotes]
+    paths = [downloaded_path(remote) for remote in remotes]
     for remote, path in zip(remotes, paths, strict=True):
         require(path, f"An index in {remote.key} lists shards that the hub lacks. Choose another model.revision.")
     return [path for path in paths if path]

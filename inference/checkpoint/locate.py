@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from inference.checkpoint.downloaded import is_downloaded
+from inference.checkpoint.downloaded import downloaded_path
 from inference.errors import InputError
 from inference.support.remote import HUB, HubFiles, Remote
 from inference.support.resources import bundled
@@ -32,7 +32,7 @@ def local(location: str, key: str) -> Path:
 
 def fetched(remote: Remote) -> Path:
     """Return the folder or the file, which is downloaded if need be."""
-    if (path := is_downloaded(remote)) is None:
+    if (path := downloaded_path(remote)) is None:
         from inference.checkpoint.fetch import fetch
 
         (path,) = fetch([remote])

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     if "device" in settings.model.text_encoder:
         settings.model.text_encoder["device"] = "cpu"
 
-    from inference.checkpoint.downloaded import is_downloaded
+    from inference.checkpoint.downloaded import downloaded_path
     from inference.checkpoint.fetch import fetch
     from inference.checkpoint.locate import fetched
     from inference.checkpoint.network import UnreachableError
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     remotes = list(files.remote())
     Files(settings, files.local_stages()).check(stages)
     try:
-        fetch(sorted(remotes, key=lambda remote: bool(is_downloaded(remote))), verify=True, update=args.update)
+        fetch(sorted(remotes, key=lambda remote: bool(downloaded_path(remote))), verify=True, update=args.update)
     except UnreachableError:
         if args.update or files.missing():
             raise

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from inference.checkpoint.downloaded import is_downloaded, known_commit
+from inference.checkpoint.downloaded import downloaded_path, known_commit
 from inference.checkpoint.reader import DitReader
 from inference.config.compose import target_of
 from inference.core.components import Coder, adapt
@@ -54,7 +54,7 @@ class Files:
             yield from adapt(target_of(settings.coder(stage)), Coder).remote_files(settings)
 
     def missing(self) -> list[Remote]:
-        return [remote for remote in self.remote() if not is_downloaded(remote)]
+        return [remote for remote in self.remote() if not downloaded_path(remote)]
 
     def local_stages(self) -> list[str]:
         """Return the stages that need no download."""
@@ -65,11 +65,11 @@ class Files:
         """Check the headers of the files that are on this machine. Nothing is downloaded."""
         settings = self.settings
         settings.family.check_files()
-        if self._reads_checkpoint and all(map(is_downloaded, settings.family.remote_weights())):
+        if self._reads_checkpoint and all(map(downloaded_path, settings.family.remote_weights())):
             self._opened_checkpoint()
         for stage in self._coders:
             coder = adapt(built.coder(stage, settings), Coder)
-            if all(map(is_downloaded, coder.remote_files(settings))):
+            if all(map(downloaded_path, coder.remote_files(settings))):
                 coder.check_files()
 
     def ensure(self, built: StageCache) -> None:

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save
 
 import inference
 from inference import InputError
-from inference.checkpoint.downloaded import is_downloaded, known_commit
+from inference.checkpoint.downloaded import downloaded_path, known_commit
 from inference.checkpoint.locate import fetched
 from inference.cli.main import main
 from inference.config.compose import compose
@@ -71,7 +71,7 @@ def download(*arguments):
 
 def cached(path):
     folder, _, name = path.rpartition("/")
-    return is_downloaded(HubFiles(f"hf://some/one/{folder}", (name,), "key")) / name
+    return downloaded_path(HubFiles(f"hf://some/one/{folder}", (name,), "key")) / name
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from inference.checkpoint.downloaded import is_downloaded
+from inference.checkpoint.downloaded import downloaded_path
 from inference.checkpoint.files import TensorFiles
 from inference.core.case import CheckCase
 from inference.core.components import Denoiser
@@ -187,7 +187,7 @@ class Magi(Family):
         return remote_dit(self.model.weights, self.model.weights_folder)
 
     def check_files(self) -> None:
-        if all(map(is_downloaded, self.remote_files())):
+        if all(map(downloaded_path, self.remote_files())):
             _ = self._special
 
     def check_cases(self) -> list[CheckCase]:
