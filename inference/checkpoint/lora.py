@@ -24,9 +24,9 @@ PREFIXES = rf"^(({HOLDERS})\.|lora_unet_+|lora_transformer_|lycoris_)*"
 """What trainers put before a module's name."""
 ENDINGS = MappingProxyType(
     {
-        "down": r"lora_A(\.\w+)?\.weight|lora[._]down\.weight",
-        "up": r"lora_B(\.\w+)?\.weight|lora[._]up\.weight",
-        "up_bias": r"lora_B(\.\w+)?\.bias",
+        "down": r"lora_A(\.[\w-]+)?\.weight|lora_A|lora[._]down\.weight",
+        "up": r"lora_B(\.[\w-]+)?\.weight|lora_B|lora[._]up\.weight",
+        "up_bias": r"lora_B(\.[\w-]+)?\.bias",
         "alpha": "alpha",
         "weight_change": "diff",
         "bias_change": "diff_b",

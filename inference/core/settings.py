@@ -25,7 +25,7 @@ MAX_LORA_STRENGTH = 1000
 
 def require_dtype(key: str, dtype: str) -> None:
     require(
-        dtype not in ("float16", "fp16", "half"),
+        str(dtype).removeprefix("torch.") not in ("float16", "fp16", "half"),
         f"{key}={dtype} is not needed. Use bfloat16: a card that lacks it multiplies in fp16 by itself.",
     )
     require_choice(key, dtype, DTYPES)

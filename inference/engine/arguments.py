@@ -277,6 +277,10 @@ def read_arguments(
         prefix_latents is None or (prefix_latents.ndim == 5 and prefix_latents.numel()),
         "prefix_latents must be [1, 16, latent frames, height / 8, width / 8].",
     )
+    require(
+        callback_on_step_end is None or callable(callback_on_step_end),
+        f"callback_on_step_end is a {type(callback_on_step_end).__name__}. Give one function.",
+    )
     require(set(callback_on_step_end_tensor_inputs) <= {"latents"}, "A callback is given only 'latents'. Ask for that.")
     if generator is not None:
         require(changes.get("seed") is None, "Give either seed or generator.")

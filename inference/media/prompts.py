@@ -174,13 +174,16 @@ def _warn_of_another_format(path: str | os.PathLike, lines: list[str]) -> None:
     """Warn when a file that is read as a prompt a line seems to hold something more."""
     read_as = f"{_name(path)} is read as one prompt a line"
     first_cue = _CUE.fullmatch(lines[0])
+    has_cues = first_cue and first_cue["text"] and _seconds(first_cue) == 0 and all(map(_CUE.fullmatch, lines))
     warn_if(
-        first_cue and first_cue["text"] and _seconds(first_cue) == 0 and all(map(_CUE.fullmatch, lines)),
+        has_cues or all(re.match(r"\d+:\d\d:\d\d", line) for line in lines),
         f"{read_as}, so its times become prompt text. For one video whose prompt changes, give it to "
         f"`generate --prompts`, or write a .jsonl line such as {TIMED_LINE}.",
     )
     is_json = lines[0] == "[" or lines[0].startswith(('{"', '[{"', '["'))
-    is_structured = Path(path).suffix.lower() in STRUCTURED_SUFFIXES or lines[0].lower() in COLUMN_NAMES
+    cells = re.split(r"[,;\t]", lines[0].lower())
+    has_header = " " not in lines[0] and any(cell.strip('"') in COLUMN_NAMES for cell in cells)
+    is_structured = Path(path).suffix.lower() in STRUCTURED_SUFFIXES or has_header
     warn_if(
         is_json or is_structured,
         f"{read_as}, so headers, columns and quotes become prompt text. The first prompt is {lines[0][:60]!r}. "

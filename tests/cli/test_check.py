@@ -100,3 +100,11 @@ def test_another_family_has_its_own_case():
     (result,) = results("model=self_forcing").values()
     assert result.right
     assert "LongLive" in result.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["nano", "self_forcing"])
+def test_the_sparsest_attention_is_right_on_a_sound_machine(model):
+    found = results(f"model={model}", "attention=sparse", "attention.keep=0")
+    assert all(result.right for result in found.values())
+    assert max(result.error for result in found.values()) > 0.01

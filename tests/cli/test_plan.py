@@ -106,3 +106,8 @@ def test_a_mac_has_one_pool(capsys):
 
 def gb(text, name):
     return float(figure(text, name).removesuffix(" GB"))
+
+
+def test_a_small_models_work_has_a_fitting_unit(capsys):
+    text = plan(capsys, "height=32 width=32 num_frames=1 num_inference_steps=4")
+    assert re.fullmatch(r"\d{1,3}\.\d MFLOP", figure(text, "DiT"))

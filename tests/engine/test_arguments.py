@@ -86,6 +86,28 @@ def test_a_callback_sees_every_step_and_its_latents_are_taken(nano, plain):
     assert not nano(PROMPT, callback_on_step_end=zeroing, **QUICK).latents.any()
 
 
+def test_a_callbacks_change_acts_or_is_named(nano):
+    def assigning(pipe, step, timestep, given):
+        given["latents"] = given["latents"] * 0
+
+    assert not nano(PROMPT, callback_on_step_end=assigning, **QUICK).latents.any()
+    with pytest.warns(MagiflowWarning, match="returned 'latent'. Only"):
+        nano(PROMPT, callback_on_step_end=lambda *_: {"latent": torch.zeros(1)}, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        (lambda *given: given[3]["latents"], "returned a Tensor"),
+        (lambda *given: {"latents": given[3]["latents"].numpy()}, "latents as a ndarray"),
+        ([print], "is a list. Give one function"),
+    ],
+)
+def test_a_callback_of_the_wrong_form_is_explained(nano, callback, message):
+    with pytest.raises(InputError, match=message):
+        nano(PROMPT, callback_on_step_end=callback, **QUICK)
+
+
 def test_a_callback_can_interrupt_one_call(nano):
     def stopping(pipe, step, timestep, given):
         pipe._interrupt = step == 7

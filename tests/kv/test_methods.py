@@ -206,6 +206,18 @@ def test_a_scorer_comes_from_a_file(tmp_path, monkeypatch, feeder):
     assert fed.cache.store.kept_share().tolist() == [1] * 6 + [0] * 30
 
 
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_scorer_that_edits_its_tokens_leaves_the_history_alone(feeder, bits):
+    class Scribbling(Loudest):
+        def score(self, tokens):
+            scores = super().score(tokens)
+            for tensor in (tokens.keys, tokens.values, tokens.positions):
+                tensor.zero_()
+            return scores
+
+    assert torch.equal(feeder(Scribbling(bits=bits)).store(4), feeder(Loudest(bits=bits)).store(4))
+
+
 def test_a_score_of_the_wrong_shape_is_named(feeder):
     class Flat(Evicting):
         def score(self, tokens):

@@ -106,6 +106,9 @@ def test_in_a_plain_file_json_is_prompt_text(tmp_path):
         ("a.CSV", "id,prompt\n1,a fox", "The first prompt is 'id,prompt'"),
         ("a.tsv", "a fox\t1", "columns"),
         ("a.txt", "Prompt\na fox", "headers"),
+        ("a.txt", "prompt,seed\na fox,1", "headers"),
+        ("a.txt", 'id\t"caption"\n1\ta fox', "headers"),
+        ("a.txt", "00:00:00 a fox\n00:00:05 a cat", "its times become prompt text"),
         ("a.yaml", "- a fox", "The first prompt is '- a fox'"),
     ],
 )
@@ -119,6 +122,12 @@ def test_a_list_of_prompts_that_seems_to_be_another_format_gives_a_warning(tmp_p
 def test_prompts_that_start_with_numbers_give_no_warning(tmp_path):
     (tmp_path / "a.txt").write_text("2 cats play\n3 dogs run")
     assert read_prompts(tmp_path / "a.txt") == ["2 cats play", "3 dogs run"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_prompt_that_starts_with_a_columns_name_gives_no_warning(tmp_path):
+    (tmp_path / "a.txt").write_text("text, glowing on a wall")
+    assert read_prompts(tmp_path / "a.txt") == ["text, glowing on a wall"]
 
 
 def test_a_jsonl_line_gives_timed_prompts_or_equal_turns(tmp_path):

@@ -7,7 +7,7 @@ from inference.errors import InputError
 
 LORA = "a LoRA"
 SIGNS = (
-    (r"lora[._](A|B|down|up)\.|\.diff(_b|_m)?$|\.(lokr|hada)_", LORA),
+    (r"lora[._](A|B|down|up)\b|\.diff(_b|_m)?$|\.(lokr|hada)_", LORA),
     (r"img_emb\.|image_embedder\.", "a Wan transformer for image-to-video"),
     (r"vace_blocks\.", "a Wan transformer for VACE"),
     (r"patch_embedding\.weight$", "a Wan transformer"),

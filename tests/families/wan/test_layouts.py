@@ -221,7 +221,10 @@ def test_opened_weights_hold_no_file_and_notice_a_change(wan_case, tmp_path, mon
 
 
 @pytest.mark.parametrize("model", ["self_forcing", "nano"])
-@pytest.mark.parametrize("override", ["model.dtype=float16", "model.vae.dtype=fp16", "model.text_encoder.dtype=half"])
+@pytest.mark.parametrize(
+    "override",
+    ["model.dtype=float16", "model.dtype=torch.float16", "model.vae.dtype=fp16", "model.text_encoder.dtype=half"],
+)
 def test_float16_is_explained(model, override):
     with pytest.raises(InputError, match=f"{override} is not needed.*multiplies in fp16 by itself"):
         inference.load(f"model={model}", "device=cpu", override)("a red circle")

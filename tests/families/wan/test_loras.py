@@ -98,6 +98,8 @@ LAYOUTS = {
     "diffusers with an alpha": (lambda pairs: named(pairs, MODULES.get), {"transformer.lora_alpha": 12}, 3),
     "rsLoRA": (named, {"lora_alpha": 12, "use_rslora": True}, 6),
     "a named adapter": (lambda pairs: named(pairs, str, ("lora_A.default", "lora_B.default")), None, 1),
+    "a hyphen in its name": (lambda pairs: named(pairs, str, ("lora_A.my-ink", "lora_B.my-ink")), None, 1),
+    "bare factors": (lambda pairs: {name.removesuffix(".weight"): t for name, t in named(pairs).items()}, None, 1),
     "LyCORIS": (lambda pairs: named(pairs, lambda module: f"lycoris_{module.replace('.', '_')}"), None, 1),
     "a trainer's entry": (lambda pairs: named(pairs, lambda module: f"state_dict.model.{module}"), None, 1),
     "a pattern of alphas": (named, {"lora_alpha": 4, "alpha_pattern": {r"^blocks\.\d.*": 8, "head": 8}}, 2),
