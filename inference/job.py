@@ -56,8 +56,10 @@ class Given:
 
     @property
     def texts(self) -> list[str]:
-        """All that the text encoder gets: the prompts, and then the negative prompt."""
-        return [*self.cleaned, self.negative] if self.negative is not None else list(self.cleaned)
+        """The texts that the text encoder gets: the prompts, and then the negative prompt."""
+        if self.negative is None:
+            return list(self.cleaned)
+        return [*self.cleaned, self.negative]
 
     @property
     def prompt_seconds(self) -> list[float]:
@@ -176,13 +178,17 @@ class Job:
 
     @property
     def window_slots(self) -> int | None:
-        """The chunks of a model's own sliding window, if it is of whole chunks, which a GPU can read in place."""
+        """The number of chunks in the model's own sliding window, if a GPU can read it in place. Otherwise None."""
         kv, schedule = self.kv, self.schedule
         is_plain = type(kv) is Native and kv.bits is None and not kv.offload
         if not (self.on_gpu and is_plain and schedule.window == 1) or schedule.reach is None:
             return None
-        seen, size = schedule.route(self.chunks - 1, "text").frames, self.settings.geometry.chunk_frames
-        if seen is None or any(frames.start % size or frames.stop % size for frames in seen):
+        seen = schedule.route(self.chunks - 1, "text").frames
+        if seen is None:
+            return None
+        size = self.settings.geometry.chunk_frames
+        cuts_a_chunk = any(frames.start % size or frames.stop % size for frames in seen)
+        if cuts_a_chunk:
             return None
         return min(schedule.reach, self.chunks)
 

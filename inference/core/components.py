@@ -206,7 +206,7 @@ class AttentionBackend:
 
 
 class _Adapter:
-    """Shows a component's own members, and an interface's defaults for those that it lacks."""
+    """An adapter shows a component's own members, and an interface's defaults for those that it lacks."""
 
     def __init__(self, component: Any, interface: type) -> None:
         self._component, self._interface = component, interface

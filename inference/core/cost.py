@@ -1,4 +1,4 @@
-"""What a family's runs cost, and the tally in which work is counted as it is done."""
+"""The cost of a family's runs, and the tally in which work is counted as it is done."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -76,7 +76,8 @@ class Cost:
         """
         g = self.geometry
         attending = tokens * (2 * (g.heads + g.kv_heads) * g.head_size + g.width) * g.itemsize + attention
-        return max(attending, tokens * 2 * (g.mlp_width + g.width) * g.itemsize + linear(tokens))
+        in_mlp = tokens * 2 * (g.mlp_width + g.width) * g.itemsize + linear(tokens)
+        return max(attending, in_mlp)
 
     def captions_held(self, chunks: int, prompt_rows: int) -> int:
         """Return the number of caption rows whose K/V are kept while so many chunks are in flight."""

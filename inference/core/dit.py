@@ -1,4 +1,4 @@
-"""What the families' transformers share, so that loading, compiling and offloading serve them all."""
+"""The parts that the families' transformers share, so that loading, compiling and offloading serve them all."""
 
 import copy
 from collections.abc import Sequence

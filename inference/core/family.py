@@ -1,4 +1,4 @@
-"""What a model family gives the engine. docs/methods.md shows how to write one."""
+"""The interface between a model family and the engine. docs/methods.md shows how to write a family."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
-    """How pixels map to chunks and tokens, and how large the DiT is, for one model at one frame size.
+    """A geometry says how pixels map to chunks and tokens, and how large the DiT is, at one frame size.
 
     Tokens are numbered through the whole video in the order frame, row, column.
     """
@@ -30,7 +30,7 @@ class Geometry:
     space_factor: int = 8
     time_factor: int = 4
     causal_vae: bool = False
-    """The first latent frame is one pixel frame, and each later one decodes only after all before it."""
+    """Whether the first latent frame is one pixel frame, and each later one decodes only after all before it."""
     decoded_together: int = 1
     """The latent frames that the VAE decodes as one piece."""
 

@@ -1,4 +1,4 @@
-"""How a family describes its DiT's tensors, so that loading and quantising need know nothing else of it."""
+"""A family's description of its DiT's tensors, which is all that loading and quantising need to know of it."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +15,14 @@ from inference.core.dit import LayeredDiT
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A tensor that a checkpoint must hold, under the name that it has in the files."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
     """The working dtype. Floating-point tensors may be stored in another."""
     parameter: str | None = None
-    """Its name in the DiT; None for the tensors of a `LinearSpec`."""
+    """The tensor's name in the DiT, or None for the tensors of a `LinearSpec`."""
 
     @property
     def nbytes(self) -> int:
@@ -36,24 +38,25 @@ class LinearSpec:
     outputs: int
     inputs: int
     module: str
-    """Its name in the DiT. Linears that share one are fused, in order."""
+    """The linear's name in the DiT. Linears that share a name are fused, in order."""
     follows_norm: bool
     outermost: bool = False
     """Whether it is in the first layer or the last."""
     bias: bool = False
-    """Whether it has one. That is stored in the working dtype, however the weight is."""
+    """Whether the linear has a bias. A bias is stored in the working dtype even if the weight is quantised."""
 
 
 class LinearFormat(Protocol):
-    """How a checkpoint stores its quantised linears."""
+    """The format in which a checkpoint stores its quantised linears."""
 
-    def covers(self, linear: LinearSpec) -> bool: ...
+    def covers(self, linear: LinearSpec) -> bool:
+        """Return whether this linear is stored quantised."""
 
     def tensors(self, linear: LinearSpec) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """Shape and dtype, by the last part of each tensor's name."""
+        """Return the shape and dtype of each of the linear's tensors, keyed by the last part of its name."""
 
     def build(self, parts: list[dict[str, Tensor]]) -> nn.Module:
-        """One module for the linears that are fused, given each one's tensors."""
+        """Return one module for the linears that are fused, given each one's tensors."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Stored:
     file: Path
     shape: tuple[int, ...]
     dtype: str
-    """As safetensors spells it: BF16, F32, F8_E4M3."""
+    """The dtype as safetensors spells it, such as BF16, F32 or F8_E4M3."""
 
 
 class TensorSource(Protocol):
@@ -75,10 +78,10 @@ class TensorSource(Protocol):
     stored: dict[str, Stored]
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        """To keep."""
+        """Return a tensor that the caller may keep."""
 
     def borrow(self, name: str, dtype: torch.dtype) -> Tensor:
-        """To drop soon."""
+        """Return a tensor that may be a view of the mapped file. Drop it soon, since that ends the mapping."""
 
 
 class Layout:
@@ -87,38 +90,49 @@ class Layout:
     layers: int
 
     def empty(self, dtype: torch.dtype) -> LayeredDiT:
-        """Called on the meta device."""
+        """Return the DiT without its weights. This is called on the meta device."""
         raise NotImplementedError
 
     def outer_tensors(self, dtype: torch.dtype) -> Iterator[TensorSpec]:
+        """Yield the tensors that are outside the layers."""
         raise NotImplementedError
 
     def small_tensors(self, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
-        """All of a layer's but the weights and biases of its `linears`."""
+        """Yield all of a layer's tensors except the weights and biases of its `linears`."""
         raise NotImplementedError
 
     def linears(self, layer: int) -> Iterator[LinearSpec]:
+        """Yield a layer's large linears. Those that are fused must follow one another."""
         raise NotImplementedError
 
     def describe(self, stored: Mapping[str, Stored]) -> str:
-        """What a checkpoint that does not match seems to be."""
+        """Say what a checkpoint that does not match seems to be, for the error message."""
         return "another model's checkpoint"
 
     def fused(self, layers: Sequence[int] | None = None) -> Iterator[list[LinearSpec]]:
-        """The linears of each large module."""
-        for layer in range(self.layers) if layers is None else layers:
-            yield from (list(group) for _, group in groupby(self.linears(layer), lambda linear: linear.module))
+        """Yield the linears that make up each large module, in these layers or in all."""
+        if layers is None:
+            layers = range(self.layers)
+        for layer in layers:
+            for _, group in groupby(self.linears(layer), lambda linear: linear.module):
+                yield list(group)
 
     def layer_tensors(self, layer: int, dtype: torch.dtype, quantised: LinearFormat | None) -> list[TensorSpec]:
+        """Return all the tensors that a checkpoint in this format holds for one layer."""
         specs = list(self.small_tensors(layer, dtype))
         for linear in self.linears(layer):
-            plain: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"weight": ((linear.outputs, linear.inputs), dtype)}
-            tensors = quantised.tensors(linear) if quantised and quantised.covers(linear) else plain
+            if quantised and quantised.covers(linear):
+                tensors = quantised.tensors(linear)
+            else:
+                tensors = {"weight": ((linear.outputs, linear.inputs), dtype)}
             if linear.bias:
                 tensors = tensors | {"bias": ((linear.outputs,), dtype)}
             specs += [TensorSpec(f"{linear.name}.{part}", *described) for part, described in tensors.items()]
         return specs
 
     def tensors(self, dtype: torch.dtype, quantised: LinearFormat | None = None) -> list[TensorSpec]:
-        layers = (self.layer_tensors(layer, dtype, quantised) for layer in range(self.layers))
-        return [*self.outer_tensors(dtype), *(spec for specs in layers for spec in specs)]
+        """Return all the tensors that a checkpoint in this format holds."""
+        specs = list(self.outer_tensors(dtype))
+        for layer in range(self.layers):
+            specs += self.layer_tensors(layer, dtype, quantised)
+        return specs

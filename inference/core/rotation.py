@@ -1,4 +1,4 @@
-"""How a model's keys and queries turn with time. With this a method can move them, and need know no rotary layout."""
+"""The rotation of a model's keys and queries with time, so that a method can move them in any rotary layout."""
 
 from dataclasses import dataclass
 
@@ -23,9 +23,12 @@ class TimeRotation:
         device = vectors.device
         exact = torch.float32 if device.type == "mps" else torch.float64  # so that a long move loses nothing
         frequencies = self.frequencies.to(device, exact, non_blocking=True)
-        angles = frequencies * (frames[..., None] if isinstance(frames, Tensor) else frames)
+        if isinstance(frames, Tensor):
+            frames = frames[..., None]
+        angles = frequencies * frames
         cos, sin = angles.cos().float(), angles.sin().float()
-        first, second, moved = vectors[..., self.first], vectors[..., self.second], vectors.clone()
+        first, second = vectors[..., self.first], vectors[..., self.second]
+        moved = vectors.clone()
         moved[..., self.first] = first * cos - second * sin
         moved[..., self.second] = first * sin + second * cos
         return moved

@@ -1,4 +1,4 @@
-"""What a denoiser is asked to do: runs of chunks, and the cache through which they see each other."""
+"""The work that a denoiser is given: runs of chunks, and the cache through which they see each other."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -65,7 +65,7 @@ class Caption:
     rows: Tensor
     embedded: Tensor | None = None
     kv: dict[int, KV] = field(default_factory=dict)
-    """Its keys and values in each layer's cross-attention."""
+    """The caption's keys and values in each layer's cross-attention."""
     is_prompt: bool = True
     """This is false for the null caption and for a negative prompt."""
 

@@ -1,4 +1,4 @@
-"""Which chunks are in flight at each step, and which runs they take. It is plain data, so `plan` can walk it."""
+"""A schedule says which chunks are in flight at each step, and which runs they take. `plan` walks it too."""
 
 import math
 from bisect import bisect_right

@@ -56,11 +56,11 @@ class ModelSettings:
     """The only words that a small model knows."""
     trained_size: int | None = None
     revision: str | None = None
-    """Of the hub repository that holds `weights`."""
+    """The revision of the hub repository that holds `weights`."""
 
     @classmethod
     def implied(cls, config: Any) -> dict[str, Any]:
-        """Top-level keys that the composed config leaves null, because they follow from the model's."""
+        """Return the top-level keys that the composed config leaves null, because they follow from the model's."""
         return {}
 
     @classmethod
@@ -76,7 +76,7 @@ class ModelSettings:
         raise NotImplementedError
 
     def bind(self, settings: "Settings") -> "Family":
-        """The family's code, which is imported only now, so that settings can be checked without torch."""
+        """Return the model's `Family`. It is imported only now, so that settings can be checked without torch."""
         return resolve_name(self.implementation)(settings)
 
     def check(self, settings: "Settings") -> None:
@@ -84,17 +84,18 @@ class ModelSettings:
         require_whole("num_inference_steps", settings.num_inference_steps, 1, MAX_STEPS)
 
     def guided(self, scale: float | None, negative: bool) -> Self:
-        """These settings under `guidance_scale`, able to take a negative prompt if `negative`."""
+        """Return these settings under a `guidance_scale`, and able to take a negative prompt if `negative` is set."""
+        asked_for = "negative_prompt" if negative else f"guidance_scale={scale}"
         require(
             not negative and (scale or 0) <= 1,
             f"{self.name} has its guidance distilled in, and makes no pass without the prompt for "
-            f"{'negative_prompt' if negative else f'guidance_scale={scale}'} to act on. "
+            f"{asked_for} to act on. "
             "Leave it out, or choose a model with three-pass guidance.",
         )
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        """The keys that cannot act on this model, each with the reason. Changing one gives a warning."""
+        """Return the keys that cannot act on this model, each with the reason. Changing one gives a warning."""
         return {}
 
     @property
@@ -103,12 +104,12 @@ class ModelSettings:
         return 1
 
     def accepted_steps(self, wanted: int) -> int:
-        """The fewest that are no fewer, if the model has so many."""
+        """Return the smallest step count that the model accepts and that is at least `wanted`, if there is one."""
         return math.ceil(wanted / self.step_unit) * self.step_unit
 
     @property
     def stored_scheme(self) -> str | None:
-        """How the released files are quantised."""
+        """The scheme in which the released files are quantised, or None if they are not."""
         return None
 
     @property
@@ -122,11 +123,11 @@ class ModelSettings:
         return self.name
 
     def quantised(self, scheme: str) -> tuple[str, dict[str, Any]]:
-        """The name of the folder that `quantize` writes, and the `model` keys that then stand in for `quant=`."""
+        """Return the name of the folder that `quantize` writes, and the `model` keys that then replace `quant=`."""
         return "quantised", {}
 
     def onnx_identity(self) -> dict[str, Any]:
-        """What an exported graph must agree with."""
+        """Return the sizes and options that an exported graph must agree with."""
         raise InputError(f"{self.name} has no ONNX form. Use denoiser=torch.")
 
 
@@ -159,7 +160,7 @@ class Settings:
     denoiser: Component
     parallel: Component
     seconds: float | None = None
-    """As it was asked for, like `size` and `guidance_scale`: the keys that they stand for already agree with them."""
+    """The length that was asked for. `num_frames` already agrees with it, as other keys do with the next two."""
     size: str | None = None
     guidance_scale: float | None = None
     negative_prompt: str | None = None
@@ -215,7 +216,7 @@ class Settings:
         return self.geometry.chunk_tokens
 
     def chunks_from(self, latent_frame: int) -> int:
-        """The chunks, counted from the prefix's start, that hold `num_frames` after that latent frame."""
+        """Return how many chunks, from the prefix's start, are needed for `num_frames` after that latent frame."""
         geometry = self.geometry
         frames = geometry.latent_frames(geometry.pixel_frames(latent_frame) + self.num_frames)
         return math.ceil(frames / geometry.chunk_frames)
@@ -226,7 +227,8 @@ class Settings:
             all(isinstance(file, str) and file for file in files),
             f"lora={self.lora!r} must be a file, or a list such as [a.safetensors,b.safetensors].",
         )
-        for value in strength if isinstance(strength, list) else [strength]:
+        strengths = strength if isinstance(strength, list) else [strength]
+        for value in strengths:
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
             require(
                 is_number and abs(value) <= MAX_LORA_STRENGTH,

@@ -1,4 +1,4 @@
-"""From one call's arguments to checked settings and material. Nothing here needs weights."""
+"""Turns one call's arguments into checked settings and material. Nothing here needs weights."""
 
 import inspect
 import os
@@ -40,6 +40,7 @@ LONGEST_PADDED_CLIP = 64
 
 
 def is_many(prompt: object) -> bool:
+    """Return whether the argument is a list of prompts for several videos, and not one video's timed prompts."""
     return isinstance(prompt, list | tuple) and any(isinstance(one, str) for one in prompt)
 
 
@@ -62,10 +63,11 @@ class UnshownFrames:
     def note(self, latents: Tensor, job: Job) -> None:
         geometry, first = job.settings.geometry, job.first_returned
         end = latents.shape[2] if geometry.causal_vae else first + latents.shape[2]
-        self._counts[latents] = geometry.pixel_frames(end) - geometry.pixel_frames(first) - job.settings.num_frames
+        decodable = geometry.pixel_frames(end) - geometry.pixel_frames(first)
+        self._counts[latents] = decodable - job.settings.num_frames
 
     def warn_of_a_jump(self, prefix: Tensor | None) -> None:
-        """Warn if the prefix is the end of such latents."""
+        """Warn if the prefix is the end of latents that go past the last frame that was shown."""
         if prefix is None:
             return
         whole = prefix if prefix._base is None else prefix._base
@@ -84,7 +86,7 @@ def cleaned_prompt(prompt: Any, settings: Settings) -> str:
     return settings.family.clean_prompt(prompt)
 
 
-def _pairs(name: str, given: Any, second: str) -> list[tuple[Any, Any]]:
+def _timed_pairs(name: str, given: Any, second: str) -> list[tuple[Any, Any]]:
     """Return a list of (seconds, value) pairs, or refuse what is not one."""
     is_pairs = isinstance(given, Sequence) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given)
     require(
@@ -94,7 +96,7 @@ def _pairs(name: str, given: Any, second: str) -> list[tuple[Any, Any]]:
     return [(seconds, value) for seconds, value in given]
 
 
-def _cues(prompt: Prompt | None) -> tuple[Cue, ...]:
+def _read_cues(prompt: Prompt | None) -> tuple[Cue, ...]:
     if prompt is None:
         return ()
     if isinstance(prompt, str):
@@ -102,25 +104,27 @@ def _cues(prompt: Prompt | None) -> tuple[Cue, ...]:
     pairs: Any = prompt
     if isinstance(prompt, Sequence):
         pairs = [(cue.seconds, cue.text) if isinstance(cue, Cue) else cue for cue in prompt]
-    return tuple(Cue(*pair) for pair in _pairs("prompt", pairs, "text"))
+    return tuple(Cue(*pair) for pair in _timed_pairs("prompt", pairs, "text"))
 
 
-def _embeds(prompt_embeds: Any) -> tuple[tuple[float, Tensor], ...]:
+def _read_embeds(prompt_embeds: Any) -> tuple[tuple[float, Tensor], ...]:
     if prompt_embeds is None:
         return ()
     if isinstance(prompt_embeds, Tensor):
         return ((0.0, prompt_embeds),)
-    return tuple(_pairs("prompt_embeds", prompt_embeds, "a tensor"))
+    return tuple(_timed_pairs("prompt_embeds", prompt_embeds, "a tensor"))
 
 
 def _seed_from(generator: Any) -> int:
     """Draw a seed from the generator, since a record can hold a seed."""
-    [generator] = generator if isinstance(generator, list) and len(generator) == 1 else [generator]
+    if isinstance(generator, list) and len(generator) == 1:
+        generator = generator[0]
     require(isinstance(generator, torch.Generator), f"generator={generator!r} must be a torch.Generator.")
     return int(torch.randint(2**32, (), generator=generator, device=generator.device))
 
 
-def _settings(settings: Settings, given: Mapping[str, Any], image: Any, video: Any) -> Settings:
+def _call_settings(settings: Settings, given: Mapping[str, Any], image: Any, video: Any) -> Settings:
+    """Return the pipeline's settings with a call's changes, and with its shorthands expanded."""
     changes = {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
     changes = {key: value for key, value in changes.items() if value is not None}
     for shorthand, keys in (("seconds", {"num_frames"}), ("size", {"height", "width"})):
@@ -131,10 +135,12 @@ def _settings(settings: Settings, given: Mapping[str, Any], image: Any, video: A
     if str(settings.size).lower() != "input":
         return expanded(settings)
     require(image is not None or video is not None, "size=input needs an image or a video. Give one, or another size.")
-    return expanded(settings, video_size(video) if image is None else open_image(image).size)
+    input_size = video_size(video) if image is None else open_image(image).size
+    return expanded(settings, input_size)
 
 
-def _pixels(settings: Settings, image: Any, video: Any) -> NDArray[np.uint8] | None:
+def _read_prefix_pixels(settings: Settings, image: Any, video: Any) -> NDArray[np.uint8] | None:
+    """Return the frames that the video continues: the image, or the usable end of the clip."""
     if image is not None:
         return read_image(image, settings.height, settings.width, settings.fit)[None]
     if video is None:
@@ -144,11 +150,14 @@ def _pixels(settings: Settings, image: Any, video: Any) -> NDArray[np.uint8] | N
     if usable(len(frames)) > 1:
         return frames[-usable(len(frames)) :]
     # One frame would be taken for an image, and held still. Repeating the first keeps the motion at the end.
-    length = next((count for count in range(len(frames) + 1, LONGEST_PADDED_CLIP) if usable(count) == count), 1)
-    return frames[np.arange(len(frames) - length, len(frames)).clip(0)]
+    longer = range(len(frames) + 1, LONGEST_PADDED_CLIP)
+    length = next((count for count in longer if usable(count) == count), 1)
+    indices = np.arange(len(frames) - length, len(frames)).clip(min=0)
+    return frames[indices]
 
 
-def _sources(inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _describe_sources(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the record's entries for the input that is a file, and the names of those that came from memory."""
     sources: dict[str, Any] = {}
     for name, given in inputs.items():
         if isinstance(given, str | os.PathLike):
@@ -257,7 +266,7 @@ def read_arguments(
     prefix_latents: Tensor | None = None,
     **changes: Any,
 ) -> tuple[Settings, Given]:
-    """Return the call's settings and its material. `changes` are of the keys in `SETTINGS`."""
+    """Return the call's settings and its material. `changes` are new values for the keys in `SETTINGS`."""
     _check_names(changes)
     tensors = {
         "prefix_latents": prefix_latents,
@@ -285,12 +294,14 @@ def read_arguments(
     if generator is not None:
         require(changes.get("seed") is None, "Give either seed or generator.")
         changes["seed"] = _seed_from(generator)
-    if (settings.seed if changes.get("seed") is None else changes["seed"]) == RANDOM_SEED:
+    seed = settings.seed if changes.get("seed") is None else changes["seed"]
+    if seed == RANDOM_SEED:
         changes["seed"] = draw_seed()
     if negative_prompt_embeds is not None:
         require(not changes.get("negative_prompt"), "Give either negative_prompt or negative_prompt_embeds.")
         changes |= {"negative_prompt": "", "model": settings.model.guided(None, negative=True)}
-    settings, cues = _settings(settings, changes, image, video), _cues(prompt)
+    settings = _call_settings(settings, changes, image, video)
+    cues = _read_cues(prompt)
     negative = None
     if written := (settings.negative_prompt or "").strip():
         negative = cleaned_prompt(written, settings)
@@ -299,10 +310,10 @@ def read_arguments(
     given = Given(
         cues=cues,
         cleaned=tuple(cleaned_prompt(cue.text, settings) for cue in cues),
-        prompt_embeds=_embeds(prompt_embeds),
+        prompt_embeds=_read_embeds(prompt_embeds),
         negative=negative,
-        pixels=_pixels(settings, image, video),
-        sources=_sources({"image": image, "video": video, **tensors}),
+        pixels=_read_prefix_pixels(settings, image, video),
+        sources=_describe_sources({"image": image, "video": video, **tensors}),
         callback=callback_on_step_end,
         **tensors,
     )

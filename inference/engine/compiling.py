@@ -36,7 +36,7 @@ def obstacle(device: torch.device, dtype: str) -> str | None:
     return None
 
 
-def _say_why(reason: str) -> None:
+def _warn_of_running_eagerly(reason: str) -> None:
     message = f"Running without compiled kernels, which is slower: {reason}. compile=false silences this."
     warnings.warn(message, MagiflowWarning, stacklevel=2)
 
@@ -79,9 +79,10 @@ class Fusion:
             except Exception as error:  # the compilers raise all kinds, and a fault of the module's own recurs below
                 if self.strict or isinstance(error, torch.OutOfMemoryError):
                     raise
-                self.failed, cause = True, getattr(error, "inner_exception", error)
+                self.failed = True
+                cause = getattr(error, "inner_exception", error)
                 first_line = str(cause).strip().partition("\n")[0].rstrip(".")
-                _say_why(f"compiling failed with {type(cause).__name__}: {first_line}")
+                _warn_of_running_eagerly(f"compiling failed with {type(cause).__name__}: {first_line}")
         return module.compute(*inputs)
 
 
@@ -101,7 +102,7 @@ def choose_runners(job: Job, device: torch.device) -> Runners:
     if not (dit or decoder):
         return Runners()
     if is_auto and (reason := obstacle(device, settings.model.dtype)):
-        _say_why(reason)
+        _warn_of_running_eagerly(reason)
         return Runners()
     keep_kernels(settings.cache_dir)
     fusion = Fusion(strict=not is_auto)

@@ -1,4 +1,4 @@
-"""From one video's latents to the frames that were asked for."""
+"""Turns one video's latents into the frames that were asked for."""
 
 import copy
 import inspect
@@ -34,8 +34,10 @@ class Decoder:
             frames_left = self.job.num_frames - self.frames_made
             if not frames_left:
                 return np.empty((0, settings.height, settings.width, 3), np.uint8)
-            end, piece = self._frames_to_drop + frames_left, self.geometry.decoded_together
-            latent = latent[:, : math.ceil(self.geometry.latent_frames(end) / piece) * piece]
+            end = self._frames_to_drop + frames_left
+            piece = self.geometry.decoded_together
+            pieces_needed = math.ceil(self.geometry.latent_frames(end) / piece)
+            latent = latent[:, : pieces_needed * piece]
         decoded = self._stream(latent)
         frames = decoded[self._frames_to_drop : end].cpu().numpy()
         self._frames_to_drop = max(0, self._frames_to_drop - len(decoded))

@@ -38,7 +38,7 @@ class Files:
 
     @property
     def _reads_checkpoint(self) -> bool:
-        """Another `denoiser=` finds its own files when it is built, which is also before the first step."""
+        """Whether the DiT's checkpoint is among the files. Another `denoiser=` finds its own when it is built."""
         return "denoiser" in self.stages and reads_checkpoint(self.settings)
 
     @property
@@ -46,6 +46,7 @@ class Files:
         return [stage for stage in self.stages if stage != "denoiser"]
 
     def remote(self) -> Iterator[Remote]:
+        """Yield the files that come from the network, whether or not they have been downloaded."""
         settings = self.settings
         yield from settings.family.remote_files()
         if self._reads_checkpoint:
@@ -94,7 +95,11 @@ class Files:
     def fingerprint(self, stage: str, built: StageCache) -> str | None:
         """Return the fingerprint of a stage's files, or None if the stage does not say which they are."""
         settings = self.settings
-        key = (settings.weights_identity, settings.denoiser) if stage == "denoiser" else settings.coder(stage)
+        key: object
+        if stage == "denoiser":
+            key = settings.weights_identity, settings.denoiser
+        else:
+            key = settings.coder(stage)
 
         def read() -> str | None:
             paths = self._paths(stage, built)

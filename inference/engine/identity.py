@@ -1,4 +1,4 @@
-"""Whether two runs make the same video: their files' contents, and the settings that matter."""
+"""Tells whether two runs make the same video, from their files' contents and the settings that matter."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -27,10 +27,13 @@ BLOCK_BYTES, BLOCKS = 2**16, 1024
 
 
 def fingerprint(paths: Iterable[Path]) -> str:
-    """Of the contents of files, and of the files in folders. One over 64 MiB is sampled at 1024 places."""
+    """Return a hash of these files, and of the files in these folders. A file over 64 MiB is sampled at 1024 places."""
     digest = hashlib.sha256()
     for path in paths:
-        for file in sorted(filter(Path.is_file, path.glob("[!.]*"))) if path.is_dir() else [path]:
+        files = [path]
+        if path.is_dir():
+            files = sorted(filter(Path.is_file, path.glob("[!.]*")))
+        for file in files:
             size = file.stat().st_size
             digest.update(str(size).encode())
             with file.open("rb") as contents:
@@ -41,13 +44,20 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 
 def differences(saved: Any, now: Any, name: str = "") -> Iterator[str]:
-    """Keys that only `now` has were added by a later release, and are no difference."""
+    """Yield a phrase for each way in which a saved run differs from this one.
+
+    Keys that only `now` has were added by a later release, and are no difference.
+    """
     if name in INCIDENTAL or saved == now:
         return
     if isinstance(saved, dict) and isinstance(now, dict):
         for key, value in saved.items():
             yield from differences(value, now.get(key), f"{name}.{key}".lstrip("."))
     elif name.startswith("weights."):
-        yield from [f"the {name.removeprefix('weights.').replace('_', ' ')}'s weights have changed"] if now else []
+        if now:
+            stage = name.removeprefix("weights.").replace("_", " ")
+            yield f"the {stage}'s weights have changed"
+    elif name == "inputs":
+        yield "the prompt or the prefix differs"
     else:
-        yield "the prompt or the prefix differs" if name == "inputs" else f"{name} was {saved}, not {now}"
+        yield f"{name} was {saved}, not {now}"

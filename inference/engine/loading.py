@@ -21,6 +21,7 @@ from inference.quant.stored import stored_format, write_checkpoint
 
 
 def open_dit(settings: Settings) -> DitReader:
+    """Open the DiT's checkpoint, reading only its headers."""
     family = settings.family
     files, layout = family.open_weights(), family.layout
     assert layout is not None
@@ -28,6 +29,7 @@ def open_dit(settings: Settings) -> DitReader:
 
 
 def _packer(reader: DitReader, scheme: Scheme, settings: Settings, device: torch.device) -> Packer:
+    """Calibrate the model, and return a function that reads and quantises one module's fused linears."""
     statistics = calibrate(reader, settings, device)
 
     def pack(fused: list[LinearSpec]) -> list[dict[str, Tensor]]:
@@ -60,8 +62,11 @@ def place(dit: LayeredDiT, settings: Settings, device: torch.device) -> LayeredD
 def load_dit(reader: DitReader, settings: Settings, device: torch.device) -> LayeredDiT:
     """Load the DiT's weights, and quantise them on the way if `quant` asks for it."""
     scheme = format_for(settings)
-    pack = _packer(reader, scheme, settings, device) if scheme and not reader.stored else None
-    return place(reader.load(weights_device(settings, device), scheme, pack), settings, device)
+    pack = None
+    if scheme and not reader.stored:
+        pack = _packer(reader, scheme, settings, device)
+    dit = reader.load(weights_device(settings, device), scheme, pack)
+    return place(dit, settings, device)
 
 
 def reads_checkpoint(settings: Settings) -> bool:
@@ -77,7 +82,7 @@ def torch_denoiser(settings: Settings, device: torch.device) -> Denoiser:
 
 
 def save_quantised(settings: Settings, device: torch.device, output: Path) -> int:
-    """Write what `torch_denoiser` would hold into the folder `output`. Returns its bytes."""
+    """Write the weights that `torch_denoiser` would hold into the folder `output`, and return their bytes."""
     scheme = format_for(settings)
     assert scheme is not None
     reader = open_dit(settings)

@@ -26,11 +26,11 @@ from inference.quant.scheme import InputStatistics
 from inference.reuse.policy import NoReuse
 
 Statistics = dict[str, InputStatistics]
-"""By the module's name in the DiT."""
+"""The statistics of each large linear's input, keyed by the module's name in the DiT."""
 
 CACHE_FOLDER = "calibration-v1"
 FIRST_SEED = 1 << 40
-"""Far from the seeds that people use, so that no result is measured on calibration's own noise."""
+"""Calibration's seeds start far from those that people use, so that no result is measured on its own noise."""
 MOMENT_BLOCK = 256
 RESIDENT_BYTES = 1 << 25
 """A checkpoint no larger than this is simply loaded whole."""
@@ -56,12 +56,12 @@ class Observer:
         return InputStatistics(self.peak.cpu(), self.products.div_(self.tokens).cpu())
 
 
-def _drop(layer: nn.Module, *_: object) -> None:
+def _drop_weights(layer: nn.Module, *_: object) -> None:
     layer.load_state_dict({name: tensor.to("meta") for name, tensor in layer.state_dict().items()}, assign=True)
 
 
 def streamed_dit(reader: DitReader, device: torch.device) -> LayeredDiT:
-    """Reads each layer from the files when its turn comes, and drops it after."""
+    """Return a DiT that reads each layer from the files when its turn comes, and drops it afterwards."""
     dit = reader.empty()
     reader.fill_outer(dit, device)
 
@@ -70,7 +70,7 @@ def streamed_dit(reader: DitReader, device: torch.device) -> LayeredDiT:
 
     for index, layer in enumerate(dit.layers):
         layer.register_forward_pre_hook(partial(fetch, index))
-        layer.register_forward_hook(_drop)
+        layer.register_forward_hook(_drop_weights)
     return dit
 
 
@@ -86,7 +86,7 @@ def _samplers(dit: LayeredDiT, settings: Settings, prompts: Sequence[Tensor], de
 def observe(
     dit: LayeredDiT, layout: Layout, settings: Settings, prompts: Sequence[Tensor], device: torch.device
 ) -> Statistics:
-    """One exact clip for each prompt's rows, or one on the null caption if there are none."""
+    """Measure the linears' inputs over one exact clip for each prompt, or one on the null caption if there is none."""
     observers = {first.module: Observer(first.inputs, device) for first, *_ in layout.fused()}
     for module, observer in observers.items():
         dit.get_submodule(module).register_forward_pre_hook(observer)
@@ -124,13 +124,17 @@ def _cache_file(reader: DitReader, settings: Settings, prompts: Sequence[str], d
 
 
 def calibrate(reader: DitReader, settings: Settings, device: torch.device) -> Statistics:
-    """Measured once for some weights and `quant` settings, and kept under `cache_dir` for all the schemes."""
+    """Return the statistics of the linears' inputs. They are measured once, and kept in `cache_dir` for all schemes."""
     prompts = [settings.family.clean_prompt(prompt) for prompt in calibration_prompts(settings)]
     settings = calibration_settings(settings)
 
     def measure() -> dict[str, Tensor]:
         measured = _measure(reader, settings, prompts, device)
-        return {f"{module}.{key}": t for module, inputs in measured.items() for key, t in inputs._asdict().items()}
+        return {
+            f"{module}.{name}": tensor
+            for module, statistics in measured.items()
+            for name, tensor in statistics._asdict().items()
+        }
 
     named = cached(_cache_file(reader, settings, prompts, device), measure)
     modules = (first.module for first, *_ in reader.layout.fused())

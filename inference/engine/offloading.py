@@ -18,22 +18,26 @@ class PinnedArenas:
     """Pinned memory in a few large blocks, because PyTorch rounds the size of each up to a power of two."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        """`tensors` are all those that will be asked for."""
-        self._wanted = sum(map(self._size, tensors))
+        """Prepare for copies of these tensors, which are all that will be asked for."""
+        self._bytes_to_come = sum(map(self._aligned_bytes, tensors))
         self._free: list[Tensor] = []
 
     @staticmethod
-    def _size(tensor: Tensor) -> int:
+    def _aligned_bytes(tensor: Tensor) -> int:
         return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        size = self._size(tensor)
+        """Return a pinned copy of the tensor, in the first block that has room for it or else in a new one."""
+        size = self._aligned_bytes(tensor)
         index = next((index for index, free in enumerate(self._free) if len(free) >= size), -1)
         if index < 0:
-            arena = max(1 << (size - 1).bit_length(), min(ARENA_BYTES, 1 << self._wanted.bit_length() - 1))
+            least = 1 << (size - 1).bit_length()  # the size, rounded up to a power of two
+            useful = 1 << (self._bytes_to_come.bit_length() - 1)  # all that is to come, rounded down to one
+            arena = max(least, min(ARENA_BYTES, useful))
             self._free.append(torch.empty(arena, dtype=torch.uint8, pin_memory=True))
-        place, self._free[index] = self._free[index][: tensor.nbytes], self._free[index][size:]
-        self._wanted -= size
+        place = self._free[index][: tensor.nbytes]
+        self._free[index] = self._free[index][size:]
+        self._bytes_to_come -= size
         return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
@@ -50,7 +54,8 @@ class LayerStream:
     """The hooks of all the layers. At most two layers are on the device, and the host never waits for a copy."""
 
     def __init__(self, layers: nn.ModuleList, device: torch.device) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.device = device
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.homes = [layer.state_dict() for layer in layers]
         self._ahead: dict[int, Fetch] = {}
 
@@ -58,14 +63,17 @@ class LayerStream:
         return Fetch(list(self.homes[index].values()), self.device, self.stream)
 
     def enter(self, index: int, layer: nn.Module, *_: object) -> None:
-        fetch, following = self._ahead.get(index), (index + 1) % len(self.homes)
+        """Give a layer its weights on the device, and start fetching the next layer's."""
+        fetch = self._ahead.get(index)
         self._ahead.clear()
-        layer.load_state_dict(
-            dict(zip(self.homes[index], (fetch or self._fetch(index)).result(), strict=True)), assign=True
-        )
+        if fetch is None:
+            fetch = self._fetch(index)
+        layer.load_state_dict(dict(zip(self.homes[index], fetch.result(), strict=True)), assign=True)
+        following = (index + 1) % len(self.homes)
         self._ahead[following] = self._fetch(following)
 
     def leave(self, index: int, layer: nn.Module, *_: object) -> None:
+        """Point a layer at its weights in host memory again, which frees those on the device."""
         layer.load_state_dict(self.homes[index], assign=True)
 
 

@@ -1,4 +1,4 @@
-"""What a call returns."""
+"""The result of a call."""
 
 import base64
 import os
@@ -23,7 +23,9 @@ OUTPUT_TYPES = ("np", "pil", "pt", "latent")
 def as_type(frames: NDArray[np.uint8], output_type: str) -> Any:
     if output_type == "pil":
         return list(map(Image.fromarray, frames))
-    return rearrange(torch.from_numpy(frames), "t h w c -> t c h w") / 255 if output_type == "pt" else frames
+    if output_type == "pt":
+        return rearrange(torch.from_numpy(frames), "t h w c -> t c h w") / 255
+    return frames
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +33,17 @@ class Output:
     """One video. In a notebook it shows as a player."""
 
     frames: Any = field(repr=False)
-    """By `output_type`: uint8 [num_frames, height, width, 3] for "np"; a list of images for "pil"; floats from 0 to 1,
-    [num_frames, 3, height, width], for "pt"; None for "latent"."""
+    """The frames, in the form that `output_type` names.
+
+    "np" gives uint8 [num_frames, height, width, 3], "pil" a list of images, "pt" floats from 0 to 1 as [num_frames, 3,
+    height, width], and "latent" None.
+    """
     latents: Tensor = field(repr=False)
-    """[1, 16, latent frames, height / 8, width / 8], in whole chunks."""
+    """The latents of whole chunks, [1, 16, latent frames, height / 8, width / 8]."""
     stats: dict[str, Any]
     record: dict[str, Any] = field(repr=False)
     kept_tokens: NDArray[np.float32] | None = field(default=None, repr=False)
-    """With a `kv=` that evicts: [chunks, latent frames, rows, columns], the share of heads that kept each token."""
+    """The share of heads that kept each token, [chunks, latent frames, rows, columns], if the `kv=` evicts."""
     cuts: tuple[int, ...] = field(default=(), repr=False)
     """The frames at which later chunks start. `save` encodes by chunk, to give the file that the command does."""
 

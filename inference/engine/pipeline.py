@@ -184,6 +184,7 @@ class Pipeline:
         return self._settle(prompt, arguments, output_type)
 
     def _start(self, job: Job, resume: Folder | None = None) -> Session:
+        """Encode the job's inputs, load the DiT if need be, and return the session that makes its video."""
         stages = Stages(self, job)
         folder = None if resume is None else ResumeFolder(resume, job, self.objects, stages.weights, self.parallel)
         with explain_out_of_memory(job):
@@ -194,13 +195,13 @@ class Pipeline:
     def _open(
         self, prompt: Prompt | None, arguments: dict[str, Any], resume: Folder | None, steerable: bool
     ) -> Session:
+        """Start a stream or a live session. A resumed run keeps the reuse plan with which it began."""
         require(not is_many(prompt), "A stream is one video. Stream each prompt, or call the pipeline with the list.")
         require("output_type" not in arguments, "A stream yields uint8 arrays. Leave out output_type.")
         if resume is not None and (plan := earlier_plan(resume, self.parallel.rank, self.settings.reuse)):
             as_begun = replace(self.settings, reuse=self.settings.reuse | {"plan": plan})
-            return Pipeline(as_begun, overrides=self.overrides, stages=self.stages, **self.objects)._open(
-                prompt, arguments, resume, steerable
-            )
+            pipeline = Pipeline(as_begun, overrides=self.overrides, stages=self.stages, **self.objects)
+            return pipeline._open(prompt, arguments, resume, steerable)
         return self._start(self._settle(prompt, arguments, steerable=steerable, resume=resume), resume)
 
     def session(self, prompt: Prompt | None = None, *, resume: Folder | None = None, **arguments: Any) -> Session:
@@ -215,6 +216,7 @@ class Pipeline:
         return self._open(prompt, arguments, resume, steerable=False)
 
     def _output(self, job: Job) -> Output:
+        """Run a job to its end, and return the whole video."""
         settings, decodes = job.settings, job.output_type != "latent"
         latents = [torch.empty(1, *settings.geometry.latent_shape(0))]
         chunks = [np.empty((0, settings.height, settings.width, 3), np.uint8)]

@@ -107,7 +107,7 @@ def recorded_cues(record: Mapping[str, Any]) -> list[Cue]:
 
 
 def recorded_input(record: Mapping[str, Any], folder: Path) -> dict[str, Path]:
-    """The `image` or `video`, looked for as it was named, where it was, and in the record's `folder`."""
+    """Find the record's `image` or `video`: under the name that it was given, where it was, or in `folder`."""
     kind = next((name for name in ("image", "video") if name in record), None)
     if kind is None:
         require(
@@ -115,11 +115,12 @@ def recorded_input(record: Mapping[str, Any], folder: Path) -> dict[str, Path]:
             "The record continues an image or a clip that was not a file. Give it with --image or --video.",
         )
         return {}
-    named, then = Path(record[kind]), record["input"].get("fingerprint")
+    named = Path(record[kind])
+    recorded = record["input"].get("fingerprint")
     places = (named, Path(record["input"].get("path", named)), folder / named, folder / named.name)
     found = [place for place in places if place.is_file()]
     require(found, f"The record's {kind} '{named}' is missing. Give it with --{kind}.")
-    same = next((place for place in found if then in (None, fingerprint([place]))), None)
+    same = next((place for place in found if recorded in (None, fingerprint([place]))), None)
     if same is None:
         warnings.warn(f"The {kind} '{found[0]}' has changed since the record.", MagiflowWarning, stacklevel=2)
     return {kind: same or found[0]}

@@ -25,8 +25,8 @@ def _damaged(file: Path) -> InputError:
     return InputError(f"{file} is missing or damaged. Delete {file.parent} to start afresh.")
 
 
-def _verify(file: Path) -> None:
-    """torch.save writes a zip file with checksums, which torch.load does not read."""
+def _verify_checksums(file: Path) -> None:
+    """Refuse a damaged file. torch.save writes a zip file with checksums, but torch.load does not read them."""
     try:
         with zipfile.ZipFile(file) as archive:
             is_sound = archive.testzip() is None
@@ -43,7 +43,7 @@ def _load(file: Path, device: torch.device) -> Any:
         raise _damaged(file) from error
 
 
-def _outline(file: Path) -> dict[str, Any]:
+def _load_without_tensors(file: Path) -> dict[str, Any]:
     """Return a saved state without its tensors' values."""
     saved = _load(file, torch.device("meta"))
     if not isinstance(saved, dict) or saved.get("format") != "magiflow.resume":
@@ -53,14 +53,19 @@ def _outline(file: Path) -> dict[str, Any]:
 
 
 def saved_seed(path: str | os.PathLike[str], rank: int) -> int | None:
+    """Return the seed of the run that is saved in this folder, or None if there is none."""
     file = Path(path, f"state-{rank}.pt")
-    return _outline(file)["identity"]["seed"] if file.exists() else None
+    return _load_without_tensors(file)["identity"]["seed"] if file.exists() else None
 
 
 def earlier_plan(path: str | os.PathLike[str], rank: int, reuse: Mapping[str, Any]) -> str | None:
     """Return the plan of a saved run, if it is the one that the same preset named in an earlier release."""
-    file, earlier = Path(path, f"state-{rank}.pt"), EARLIER_PLANS.get(str(reuse.get("plan")))
-    return earlier if earlier and file.exists() and _outline(file)["identity"]["reuse"].get("plan") == earlier else None
+    file = Path(path, f"state-{rank}.pt")
+    earlier = EARLIER_PLANS.get(str(reuse.get("plan")))
+    if not earlier or not file.exists():
+        return None
+    saved_plan = _load_without_tensors(file)["identity"]["reuse"].get("plan")
+    return earlier if saved_plan == earlier else None
 
 
 class ResumeFolder:
@@ -85,14 +90,16 @@ class ResumeFolder:
         self._state_file = self.path / f"state-{self.rank}.pt"
         self._next_file = self._state_file.with_suffix(".next")
         self._unsaved: list[tuple[int, Tensor]] = []
-        self.saves = self._settle()
+        self.saves = self._find_common_save()
         self._saved_at = time.monotonic()
 
     def _saves_in(self, file: Path) -> int:
+        """Return the number of saves that a state file stands for. A state of another run is refused."""
         if not file.exists():
             return 0
-        saved = _outline(file)
-        changed = list(differences({"endless": False, "steerable": False} | upgraded(saved["identity"]), self.identity))
+        saved = _load_without_tensors(file)
+        saved_identity = {"endless": False, "steerable": False} | upgraded(saved["identity"])
+        changed = list(differences(saved_identity, self.identity))
         require(
             not changed,
             f"{self.path} is from another run: {'; '.join(changed[:3])}. "
@@ -100,11 +107,11 @@ class ResumeFolder:
         )
         return int(saved["saves"])
 
-    def _settle(self) -> int:
+    def _find_common_save(self) -> int:
         """Return the latest save that every rank has, after checking this rank's files and putting them in place."""
         states = list(filter(Path.exists, (self._state_file, self._next_file)))
         for file in states:
-            _verify(file)
+            _verify_checksums(file)
         current, pending = self._saves_in(self._state_file), self._saves_in(self._next_file)
         saves = self.parallel.least(max(current, pending))
         require(
@@ -115,7 +122,7 @@ class ResumeFolder:
             self._next_file.replace(self._state_file)
         self._next_file.unlink(missing_ok=True)
         for save in range(saves):
-            _verify(self._chunks_file(save))
+            _verify_checksums(self._chunks_file(save))
         return saves
 
     def _chunks_file(self, save: int) -> Path:

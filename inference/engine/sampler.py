@@ -70,7 +70,7 @@ class Sampler:
         `after` is called once the latents have moved, while that chunk is still in flight.
         """
         self._admit()
-        running = self._thin()
+        running = self._choose_running()
         planned = self.schedule.plan(self.step, running, self.needs)
         velocities = self._denoise(planned, running)
         for chunk, flight in self.flights.items():
@@ -98,7 +98,8 @@ class Sampler:
 
     def steer(self, changes: Prompts) -> None:
         """Add prompts, or replace them, for chunks that have not begun. Those that no run needs are let go."""
-        prompts = sorted((dict(self.inputs.prompts) | dict(changes)).items(), key=lambda prompt: prompt[0])
+        by_chunk = dict(self.inputs.prompts) | dict(changes)
+        prompts = sorted(by_chunk.items(), key=lambda prompt: prompt[0])
         starts = [chunk for chunk, _ in prompts]
         first_chunk = self.job.first_prompt_chunk
         if self.step:
@@ -120,6 +121,7 @@ class Sampler:
         return prefix[:, chunk * frames : (chunk + 1) * frames]
 
     def _with_prefix(self, chunk: int, latent: Tensor) -> Tensor:
+        """Return the latent with the frames that the image or the clip gives put in their place."""
         given = self.prefix_part(chunk)
         if given is None:
             return latent
@@ -145,7 +147,8 @@ class Sampler:
         flying, finished = schedule.in_flight(step), schedule.just_finished(step)
         self.clock = schedule.own_clock(flying.start) or self._usual_clock
         entering = flying[-1] not in self.flights
-        self.store.begin_step(step, schedule.retained(step), entering, entering and flying[-1] in schedule.switches)
+        switches_prompt = entering and flying[-1] in schedule.switches
+        self.store.begin_step(step, schedule.retained(step), entering, switches_prompt)
         if schedule.restarts(step):
             self.store.restart()
         elif finished is not None:
@@ -155,7 +158,7 @@ class Sampler:
                 self.flights[chunk] = Flight(chunk, self.inputs.noise.for_chunk(chunk))
             self.flights[chunk].latent = self._with_prefix(chunk, self.flights[chunk].latent)
 
-    def _thin(self) -> Running:
+    def _choose_running(self) -> Running:
         """Ask the reuse policy which chunks, and which of their tokens, run in this step."""
         flights = list(self.flights.values())
         window = Window(
@@ -177,7 +180,10 @@ class Sampler:
                 require(may_wait, f"{self.policy} skipped chunk {flight.chunk}'s first step.")
             if chosen is False:
                 continue
-            running[flight.chunk] = chosen.flatten().nonzero()[:, 0] if isinstance(chosen, Tensor) else None
+            if isinstance(chosen, Tensor):
+                running[flight.chunk] = chosen.flatten().nonzero()[:, 0]
+            else:
+                running[flight.chunk] = None
             self.tally.computed_steps.setdefault(flight.chunk, []).append(self.step)
         return running
 

@@ -275,15 +275,16 @@ class Session:
 
     def _progress_bar(self) -> tqdm:
         """Return a bar that counts each chunk's own steps."""
-        schedule, shown = self.sampler.schedule, self.job.settings.progress and self.stages.pipeline.parallel.rank == 0
-        extra = schedule.steps_of(schedule.prefix_chunks) - schedule.steps
-        total = None if self.job.endless else (schedule.chunks - schedule.prefix_chunks) * schedule.steps + extra
+        schedule = self.sampler.schedule
+        extra_of_first = schedule.steps_of(schedule.prefix_chunks) - schedule.steps
+        total = None
+        if not self.job.endless:
+            total = (schedule.chunks - schedule.prefix_chunks) * schedule.steps + extra_of_first
+        done = sum(flight.step for flight in self.sampler.flights.values())
         finished = schedule.in_flight(self.sampler.step).start - schedule.prefix_chunks
-        done = (
-            finished * schedule.steps
-            + min(finished, 1) * extra
-            + sum(flight.step for flight in self.sampler.flights.values())
-        )
+        if finished:
+            done += finished * schedule.steps + extra_of_first
+        shown = self.job.settings.progress and self.stages.pipeline.parallel.rank == 0
         return self._held.enter_context(tqdm(total=total, initial=done, unit="step", smoothing=0, disable=not shown))
 
     def _require_finite(self, chunk: int, latent: Tensor) -> None:
