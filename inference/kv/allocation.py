@@ -14,14 +14,17 @@ NAMED = ("even", "pyramid", "heads")
 PYRAMID_SLOPE = 0.5
 """The first layer gets this much more than an even share, and the last this much less."""
 HEAD_SPREAD = 0.5
-"""With `allocation=heads`, a head holds at most this much more or less than an even share."""
+"""A head holds at most this much more or less than an even share, under `allocation=heads`."""
 
 
 def check_allocation(allocation: Allocation) -> None:
-    listed = isinstance(allocation, Sequence) and not isinstance(allocation, str)
-    shares = listed and all(isinstance(share, int | float) and 0 <= share < math.inf for share in allocation)
+    is_list = isinstance(allocation, Sequence) and not isinstance(allocation, str)
+    if is_list and all(isinstance(share, int | float) and 0 <= share < math.inf for share in allocation):
+        is_valid = any(allocation)
+    else:
+        is_valid = allocation in NAMED
     require(
-        any(allocation) if shares else allocation in NAMED,
+        is_valid,
         f"kv.allocation={allocation} is not known. Use {', '.join(NAMED)}, or a share for each layer, such as [3,2,1].",
     )
 
@@ -51,15 +54,18 @@ def contest_among_heads(scores: Tensor, is_padding: Tensor, keep: int) -> tuple[
     Return the survivors' indices, each head's count, and the mask of the padding in front of a head with fewer. The
     width is fixed, so no shape depends on the scores.
     """
-    (heads, length), device = scores.shape, scores.device
+    heads, length = scores.shape
+    device = scores.device
     width = min(widest(keep), length)
     # These are ranks among all heads, in which the newer of equal scores wins and padding comes last.
     ranks = scores.T.flatten().argsort(stable=True).argsort().view(length, heads).T
     top = ranks.masked_fill(is_padding, -1).topk(width)
     guaranteed = 2 * keep - widest(keep)
     contested = top.values[:, guaranteed:].flatten().topk(heads * (keep - guaranteed)).indices
-    won = contested // max(1, width - guaranteed) == torch.arange(heads, device=device)[:, None]
+    winning_heads = contested // max(1, width - guaranteed)
+    won = winning_heads == torch.arange(heads, device=device)[:, None]
     counts = guaranteed + won.sum(1)
     lost = torch.arange(width, device=device) >= counts[:, None]
     oldest = top.indices.masked_fill(lost, length).amin(1, keepdim=True)
-    return torch.where(lost, oldest, top.indices).sort(dim=1).values, counts, lost.flip(1)
+    survivors = torch.where(lost, oldest, top.indices).sort(dim=1).values
+    return survivors, counts, lost.flip(1)

@@ -20,18 +20,22 @@ class Amount(NamedTuple):
     unit: Literal["chunks", "tokens", "bytes"]
 
     def tokens(self, chunk_tokens: int, token_bytes: int, fixed_bytes: int = 0) -> int:
-        """Rounded down. An amount in bytes also pays for what is stored besides tokens."""
+        """Return the amount in tokens, rounded down. An amount in bytes also pays for what is stored besides tokens."""
         if self.unit == "bytes":
             return math.floor((self.number - fixed_bytes) / token_bytes)
-        return math.floor(self.number * (chunk_tokens if self.unit == "chunks" else 1))
+        if self.unit == "chunks":
+            return math.floor(self.number * chunk_tokens)
+        return math.floor(self.number)
 
 
 def read_amount(name: str, value: object) -> Amount:
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d\d?)? ?([a-z]*)", str(value).lower())
-    if match is not None and float(match[1] + (match[2] or "")) <= LARGEST:
-        number, unit = Fraction(match[1] + (match[2] or "")), match[3]
+    match = re.fullmatch(r"(?P<number>(\d+\.?\d*|\.\d+)(e[-+]?\d\d?)?) ?(?P<unit>[a-z]*)", str(value).lower())
+    if match is not None and float(match["number"]) <= LARGEST:
+        number, unit = Fraction(match["number"]), match["unit"]
         if unit in BYTES:
             return Amount(number * BYTES[unit], "bytes")
-        if unit in ("", "chunk", "chunks", "token", "tokens"):
-            return Amount(number, "tokens" if unit.startswith("token") else "chunks")
+        if unit in ("token", "tokens"):
+            return Amount(number, "tokens")
+        if unit in ("", "chunk", "chunks"):
+            return Amount(number, "chunks")
     raise InputError(f"{name}={value} is no amount of history. Give chunks (1.5), tokens (4096tokens) or bytes (2GB).")

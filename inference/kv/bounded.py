@@ -47,7 +47,9 @@ def _gathered(segments: list[Parts], indices: Tensor) -> Parts:
 
 
 class BoundedHistory(History):
-    """The first segment is what the last cut left, and the others are the whole chunks that have come since.
+    """A history that a policy cuts down to its budget.
+
+    The first segment is what the last cut left, and the others are the whole chunks that have come since.
 
     If a cut leaves the heads different counts, their tokens are stored end to end. While the layer runs, each head is
     padded in front to one width with masked copies of its oldest token.
@@ -67,7 +69,15 @@ class BoundedHistory(History):
         """The latent frames by which the policy has moved each of those tokens, if it has."""
         self._uneven_total = 0
 
+    @property
+    def _heads(self) -> int:
+        """The number of KV heads. The segment that a cut left cannot tell, since its heads may lie end to end."""
+        if self.cut_positions is None:
+            return len(self.segments[0].parts[0])
+        return len(self.cut_positions)
+
     def _is_cut(self, segment: Segment) -> bool:
+        """Return whether this segment is the one that the last cut left."""
         return self.cut_positions is not None and segment is self.segments[0]
 
     def _positions(self, segment: Segment) -> TokenPositions:
@@ -76,20 +86,21 @@ class BoundedHistory(History):
         return super()._positions(segment)
 
     def _shift(self, segment: Segment, tokens: slice) -> Shift:
-        return self.shifts[:, tokens] if self.shifts is not None and self._is_cut(segment) else 0
+        if self.shifts is not None and self._is_cut(segment):
+            return self.shifts[:, tokens]
+        return 0
 
     @property
     def positions(self) -> Tensor:
         """The positions of all the tokens, padding included, as [KV heads, tokens]."""
         if not self.segments:
             return torch.empty(1, 0, dtype=torch.int64)
-        heads = len(self.segments[0].parts[0] if self.cut_positions is None else self.cut_positions)
         blocks = [as_tensor(self._positions(segment), self.device) for segment in self.segments]
-        return torch.cat([block.expand(heads, -1) for block in blocks], dim=1)
+        return torch.cat([block.expand(self._heads, -1) for block in blocks], dim=1)
 
     @property
-    def _length(self) -> int:
-        """The tokens of the widest head."""
+    def _widest_head_tokens(self) -> int:
+        """The number of tokens in the head that holds the most."""
         if self.cut_positions is None:
             return len(self.segments) * self.settings.chunk_tokens
         return self.cut_positions.shape[1] + (len(self.segments) - 1) * self.settings.chunk_tokens
@@ -98,7 +109,8 @@ class BoundedHistory(History):
         """Return the mask [KV heads, length] of the padding, for tokens that start with an uneven cut's."""
         assert self.counts is not None
         assert self.cut_positions is not None
-        return torch.arange(length, device=self.device) < self.cut_positions.shape[1] - self.counts[:, None]
+        padding_lengths = self.cut_positions.shape[1] - self.counts[:, None]
+        return torch.arange(length, device=self.device) < padding_lengths
 
     def _masked(self, kv: KV) -> KV:
         """Return tokens that start with what the last cut left, with a bias that hides their padding."""
@@ -147,21 +159,23 @@ class BoundedHistory(History):
         )
 
     def add(self, chunk: int, kv: KV, arrival: Arrival) -> None:
-        (heads, size, _), self.device = kv.keys.shape, kv.keys.device
+        heads, size, _ = kv.keys.shape
+        self.device = kv.keys.device
         if self.chooses_reads:
             positions = as_tensor(range(chunk * size, (chunk + 1) * size), self.device).expand(heads, -1)
             self.method.note_chunk(self._candidates(kv, positions, chunk, arrival).copy())
-        if self.method.is_cut_due(self._length + size, arrival.entering, self.settings):
+        if self.method.is_cut_due(self._widest_head_tokens + size, arrival.entering, self.settings):
             # The new chunk stays on the device for the cut, and is not sent to the host and back.
             self.segments.append(Segment(range(chunk, chunk + 1), self.packing.pack(kv)))
             self._cut(arrival)
             return
         super().add(chunk, kv, arrival)
         if self.chooses_reads and self.cut_positions is None:
-            del self.segments[: -max(1, self.keep // size)]
+            chunks_to_keep = max(1, self.keep // size)
+            del self.segments[:-chunks_to_keep]
 
     def reconsider(self, arrival: Arrival) -> None:
-        if self.segments and self.method.is_cut_due(self._length, arrival.entering, self.settings):
+        if self.segments and self.method.is_cut_due(self._widest_head_tokens, arrival.entering, self.settings):
             self._cut(arrival)
 
     def _cut(self, arrival: Arrival) -> None:
@@ -170,7 +184,7 @@ class BoundedHistory(History):
         parts = [torch.cat(same, dim=1) for same in zip(*pieces, strict=True)]
         chunks = range(self.segments[0].chunks.start, self.segments[-1].chunks.stop)
         tokens = self._candidates(self._masked(self.packing.unpack(parts)), self.positions, chunks[-1], arrival)
-        cut = self._ask(tokens)
+        cut = self._ask_policy(tokens)
         parts = self._survivors(tokens, cut, [gather(part, cut.indices) for part in parts])
         self.cut_positions = gather(tokens.positions, cut.indices)
         if cut.frames is not None:
@@ -182,9 +196,10 @@ class BoundedHistory(History):
         self.segments = [Segment(chunks, [])]
         self._put(self.segments[0], parts)
 
-    def _ask(self, tokens: Candidates) -> Cut:
+    def _ask_policy(self, tokens: Candidates) -> Cut:
         """Return the policy's decision, checked. It is shown copies, so it cannot change the history in place."""
-        name, answer = type(self.method).__name__, self.method.choose_kept(tokens.copy())
+        name = type(self.method).__name__
+        answer = self.method.choose_kept(tokens.copy())
         if answer is None:
             answer = Kept(~tokens.is_padding)
         require(isinstance(answer, Kept | Cut), f"{name}.choose_kept gave {type(answer).__name__}. Return a Kept.")
@@ -214,12 +229,13 @@ class BoundedHistory(History):
     def chosen(self, chunks: range, spans: Spans, view: View) -> Seen:
         positions = self.read_positions(chunks, spans)
         held = sum(len(block) if isinstance(block, range) else block.shape[1] for block in positions)
-        budget, name = self.method.budget_tokens(self.settings), type(self.method).__name__
+        budget = self.method.budget_tokens(self.settings)
+        name = type(self.method).__name__
         view = replace(view, held=held, budget=budget, notes=self.notes)
         indices = self.method.choose_read(view) if held else None
         if indices is None:
             return self.seen(chunks, spans)
-        heads = len(self.segments[0].parts[0] if self.cut_positions is None else self.cut_positions)
+        heads = self._heads
         is_indices = isinstance(indices, Tensor) and indices.dtype == torch.int64 and indices.ndim == 2
         require(
             is_indices and len(indices) in (1, heads) and 0 < indices.shape[1] <= budget,
@@ -233,12 +249,13 @@ class BoundedHistory(History):
             return Seen([block], [indices + self.segments[0].chunks.start * self.settings.chunk_tokens], [0])
         pieces = zip(*map(self._on_device, self.segments), strict=True)
         keys, values, bias = self._masked(self.packing.unpack([torch.cat(same, dim=1) for same in pieces]))
-        block = KV(
-            gather(keys, indices), gather(values, indices), None if bias is None else gather(bias.mT, indices).mT
-        )
+        if bias is not None:
+            bias = gather(bias.mT, indices).mT
+        block = KV(gather(keys, indices), gather(values, indices), bias)
         shift: Shift = 0
         if self.shifts is not None:
-            shift = gather(torch.nn.functional.pad(self.shifts, (0, keys.shape[1] - self.shifts.shape[1])), indices)
+            newer = keys.shape[1] - self.shifts.shape[1]
+            shift = gather(torch.nn.functional.pad(self.shifts, (0, newer)), indices)
         return Seen([block], [gather(self.positions, indices)], [shift])
 
     def kept_share(self) -> Tensor:
@@ -259,9 +276,9 @@ class BoundedHistory(History):
         super().restore(state, device)
         if "positions" in state:
             state = state | {"cut_positions": self._released_cut_positions(state["positions"])}
-        self.cut_positions, self.counts, self.shifts = (
-            copied(state.get(name), device) for name in ("cut_positions", "counts", "shifts")
-        )
+        self.cut_positions = copied(state.get("cut_positions"), device)
+        self.counts = copied(state.get("counts"), device)
+        self.shifts = copied(state.get("shifts"), device)
         self.notes = copied(state.get("notes", {}), device)
         self._uneven_total = self.segments[0].parts[0].shape[1] if self.segments else 0
 

@@ -1,4 +1,4 @@
-"""What a run sees of the stored K/V, and the wrappers that count and watch attention from outside."""
+"""The cache decides which stored K/V a run sees. Its wrappers count and watch attention from outside."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,10 @@ class KVCache:
     """Follows a run's route to the blocks that it sees, and hands those to the attention."""
 
     def __init__(self, store: KVStore, slot_frames: int | None = None) -> None:
-        """With `slot_frames` the history takes slot positions, and a run and all that it sees span at most so many."""
+        """Read from this store.
+
+        If `slot_frames` is given, positions are slots, and a run spans at most so many frames.
+        """
         self.store, self.geometry, self._slot_frames = store, store.geometry, slot_frames
         self.attention_notes: Notes = {}
         """An attention keeps here, as `site.notes`, what it remembers of this video."""
@@ -41,6 +44,7 @@ class KVCache:
         return self._chunk_frames(route.chunk) if route.span is None else route.span
 
     def _spans(self, route: Route) -> Spans:
+        """Return the token positions to which a route limits its history, or None if it sets no limit."""
         if route.frames is None:
             return None
         return [self._frame_tokens(frames) for frames in route.frames]
@@ -49,6 +53,7 @@ class KVCache:
         return self.store.history[self.store.index(layer, route.lane)]
 
     def _slots(self, route: Route) -> Slots | None:
+        """Return the frames into which the route's history is moved, or None under absolute positions."""
         if self._slot_frames is None:
             return None
         own = self._own_frames(route)
@@ -73,19 +78,20 @@ class KVCache:
             oldest_slot=None if slots is None else slots.oldest,
         )
 
-    def _finished(self, layer: int, route: Route, queries: Tensor | None) -> tuple[list[KV], list[TokenPositions]]:
+    def _read_history(self, layer: int, route: Route, queries: Tensor | None) -> tuple[list[KV], list[TokenPositions]]:
         """Return the blocks of history that a run reads, with their keys moved, and their tokens' positions."""
         history = self._history(layer, route)
         if history.chooses_reads and queries is not None:
-            blocks, positions, shifts = history.chosen(
-                route.history, self._spans(route), self._view(layer, route, queries)
-            )
+            view = self._view(layer, route, queries)
+            blocks, positions, shifts = history.chosen(route.history, self._spans(route), view)
         else:
             history.prefetch(route.history)
-            self._history((layer + 1) % self.geometry.layers, route).prefetch(route.history)
+            next_layer = (layer + 1) % self.geometry.layers
+            self._history(next_layer, route).prefetch(route.history)
             blocks, positions, shifts = history.seen(route.history, self._spans(route))
         self._count_read(sum(block.keys.shape[1] for block in blocks))
-        slots, is_placed_by_policy = self._slots(route), any(isinstance(shift, Tensor) for shift in shifts)
+        slots = self._slots(route)
+        is_placed_by_policy = any(isinstance(shift, Tensor) for shift in shifts)
         if blocks and slots is not None and not is_placed_by_policy:
             shifts = list(slot_shifts(positions, self.geometry.frame_tokens, slots, history.device))
         pairs = zip(blocks, shifts, strict=True)
@@ -96,7 +102,7 @@ class KVCache:
 
     def visible(self, layer: int, route: Route) -> list[KV]:
         """Return the blocks that a run sees besides its own, oldest first."""
-        blocks, _ = self._finished(layer, route, None)
+        blocks, _ = self._read_history(layer, route, None)
         return blocks + [self.store.in_flight(layer, key) for key in route.neighbours]
 
     def _site(self, layer: int, run: Run, finished: list[TokenPositions]) -> Site:
@@ -104,8 +110,17 @@ class KVCache:
         own = self._frame_tokens(self._own_frames(route))
         neighbours = [self._frame_tokens(self._chunk_frames(chunk)) for chunk, _ in route.neighbours]
         queries = own if run.tokens is None else own.start + run.tokens[None]
-        where = layer, route.chunk, store.step, route.kind
-        return Site(*where, queries, [*finished, *neighbours, own], self.geometry, store.tally, self.attention_notes)
+        return Site(
+            layer=layer,
+            chunk=route.chunk,
+            step=store.step,
+            kind=route.kind,
+            query_positions=queries,
+            key_positions=[*finished, *neighbours, own],
+            geometry=self.geometry,
+            tally=store.tally,
+            notes=self.attention_notes,
+        )
 
     def _layout(self, route: Route) -> Layout | None:
         """Return where a run finds its window in place, or None if that window is not made of whole chunks."""
@@ -135,7 +150,7 @@ class KVCache:
                 self._layouts[run] = self._layout(route)
             if (layout := self._layouts[run]) is not None:
                 return attention(heads.queries, [history.window(layout, own)])
-        finished, positions = self._finished(layer, route, heads.queries)
+        finished, positions = self._read_history(layer, route, heads.queries)
         blocks = [*finished, *(self.store.in_flight(layer, key) for key in route.neighbours), own]
         if declared.self_attention is None:
             result = attention(heads.queries, self._for_kernel(blocks))

@@ -1,4 +1,4 @@
-"""What a KV method is shown: the candidates at a cut, and a run's view of what is held."""
+"""The two things that a KV method is shown: the candidates at a cut, and a run's view of what is held."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Candidates:
     queries: Tensor | None
     """The last rotated queries of the latest run, [query heads, `query_tokens`, head size]."""
     keep: int
-    """The number of tokens that a scorer's heads will each keep. A policy's keep at most so many on average."""
+    """The number of tokens that each head keeps under a scorer. Any other policy keeps at most so many on average."""
     settings: Settings
     layer: int = 0
     chunk: int = 0
@@ -109,7 +109,7 @@ class View:
     notes: Notes
     rotation: TimeRotation | None = None
     oldest_slot: int | None = None
-    """With slot positions, this is the frame at which any older one is seen at the furthest."""
+    """The earliest frame at which a token can be seen under slot positions, or None under absolute ones."""
 
     @property
     def geometry(self) -> Geometry:

@@ -15,15 +15,15 @@ from inference.kv.packing import Packed, Unpacked
 
 @dataclass(frozen=True, kw_only=True)
 class KVCompressor:
-    """Holds settings only; a call's state is in the `History` objects that it makes."""
+    """The base of all KV methods. It holds only settings: a video's state is in the `History` objects that it makes."""
 
     budget: float | str | None = None
     bits: int | None = None
-    """8, 4 or 2 packs the history; None leaves it in the model's dtype."""
+    """The bits to which the history is packed: 8, 4 or 2. None leaves it in the model's dtype."""
     offload: bool = False
-    """Keep the history in host memory, and fetch it a layer ahead."""
+    """Whether the history is kept in host memory, and fetched a layer ahead."""
     allocation: Allocation = "even"
-    """How the budget is spread: `even`, `pyramid` over the layers, a list of shares by layer, or among `heads`."""
+    """The spread of the budget: `even`, `pyramid` over the layers, a list of shares by layer, or among `heads`."""
     positions: str | None = None
     """`slot` moves what is kept up to the run that reads it, `absolute` leaves it, and None is the model's own way."""
 
@@ -71,7 +71,7 @@ class KVCompressor:
         return self.allocation not in ("even", "heads")
 
     def by_layer(self, settings: Settings) -> list["KVCompressor"]:
-        """The method that each layer follows."""
+        """Return the method that each layer follows."""
         return [self] * settings.geometry.layers
 
     def packing(self, settings: Settings) -> Unpacked:
@@ -79,12 +79,12 @@ class KVCompressor:
         return Unpacked(size, dtype) if self.bits is None else Packed(size, dtype, self.bits)
 
     def bytes_for(self, settings: Settings, tokens: int) -> int:
-        """What all layers and heads store for so many tokens."""
+        """Return the bytes that all layers and heads store for so many tokens."""
         geometry, packing = settings.geometry, self.packing(settings)
         return geometry.layers * geometry.kv_heads * (tokens * packing.token_bytes + packing.shared_bytes)
 
     def history_bytes(self, settings: Settings, chunks: int) -> int:
-        """What all layers store when the sampler could read this many finished chunks."""
+        """Return the bytes that all layers store when the sampler could read this many finished chunks."""
         return self.bytes_for(settings, chunks * settings.chunk_tokens) if chunks else 0
 
     def bytes_read(self, settings: Settings, chunks: int) -> int:
@@ -92,7 +92,10 @@ class KVCompressor:
         return self.history_bytes(settings, chunks)
 
     def tokens_seen(self, settings: Settings, chunks: NDArray[np.int64], late: NDArray[np.int64]) -> NDArray[np.int64]:
-        """What a head holds of so many finished chunks, the last `late` of them stored with no chunk entering."""
+        """Return the tokens that a head reads of so many finished `chunks`.
+
+        The last `late` of those chunks were stored at steps at which no new chunk entered.
+        """
         return chunks * settings.chunk_tokens
 
     def check(self, settings: Settings) -> None:
@@ -114,12 +117,12 @@ class KVCompressor:
 
 @dataclass(frozen=True, kw_only=True)
 class Full(KVCompressor):
-    """All history."""
+    """This method keeps all the history, and lets every chunk see it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Native(KVCompressor):
-    """The model's own reach."""
+    """This method keeps as much history as the model's own reach needs."""
 
     @property
     def sees_all(self) -> bool:

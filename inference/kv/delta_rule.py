@@ -10,7 +10,7 @@ BLOCK_TOKENS = 128
 def gating(
     a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, sharpness: float = 1.0, threshold: float = 20.0
 ) -> tuple[Tensor, Tensor]:
-    """The log decay g and the writing strength β, in fp32 whatever comes in.
+    """Return the log decay g and the writing strength β, in fp32 whatever comes in.
 
     The softplus is log(1 + e^(γz)) / γ, with γ the `sharpness`, and z itself once γz is over the threshold.
     """

@@ -14,17 +14,20 @@ from inference.kv.importance import block_rows
 from inference.kv.packing import Counted, Unpacked
 
 ROUNDS = 3
-"""Tokens go in rounds, each judged against those that are left. In one, a whole chain of neighbours would go."""
+"""Tokens go in rounds, each judged against those that are left.
+
+A single round would drop whole chains of neighbours.
+"""
 KEYS_OVER_VALUES = 2
-"""What an error in a key counts for, each being measured against its own spread."""
+"""The weight of an error in a key, beside one in a value. Each is measured against its own spread."""
 FADING = 0.05
-"""What a chunk's age leaves of a token's lead over `old_weight`."""
+"""The share of a token's lead over `old_weight` that is left each time it grows one chunk older."""
 SIZE_POWER = 1 / 3
 """A cluster weighs its size to this power. At 1 the bulk of old tokens would take the budget from the newest."""
 
 
 def as_points(keys: Tensor, values: Tensor) -> Tensor:
-    """[tokens, twice the head size], in fp32, for one head."""
+    """Return one head's keys and values, centred and scaled, as points [tokens, twice the head size] in fp32."""
     halves = []
     for vectors, weight in ((keys.float(), KEYS_OVER_VALUES), (values.float(), 1)):
         centred = vectors - vectors.mean(0)
@@ -33,14 +36,15 @@ def as_points(keys: Tensor, values: Tensor) -> Tensor:
 
 
 def merging_costs(points: Tensor, weights: Tensor, others: Tensor, their_weights: Tensor) -> Tensor:
-    """[points, others]: Ward's criterion, the weighted squared error of putting a pair's mean in its place."""
+    """Return Ward's criterion [points, others]: the weighted squared error of putting a pair's mean in its place."""
     distances = (points.square().sum(1)[:, None] + others.square().sum(1)).addmm_(points, others.T, alpha=-2)
     return distances.div_(weights.reciprocal()[:, None] + their_weights.reciprocal())
 
 
 def cheapest_with_later(points: Tensor, weights: Tensor) -> Tensor:
-    """[tokens]: the least cost of merging each with a later one. For the last it is infinite."""
-    rows, found = min(len(points), block_rows(points, len(points))), []
+    """Return each token's least cost of merging with a later one. The last token's is infinite."""
+    rows = min(len(points), block_rows(points, len(points)))
+    found = []
     not_later = torch.ones(rows, rows, dtype=torch.bool, device=points.device).tril()
     for start in range(0, len(points), rows):
         some = slice(start, start + rows)
@@ -51,7 +55,7 @@ def cheapest_with_later(points: Tensor, weights: Tensor) -> Tensor:
 
 
 def cheapest_among(points: Tensor, weights: Tensor, kept: Tensor, barred: Tensor) -> Tensor:
-    """[tokens]: the place in `kept` of the token, not `barred`, with which each costs least to merge."""
+    """Return, for each token, the place in `kept` of the survivor that is cheapest to merge with and not `barred`."""
     rows, survivors = block_rows(points, len(kept)), (points[kept], weights[kept])
     blocks = zip(points.split(rows), weights.split(rows), strict=True)
     return torch.cat([merging_costs(*block, *survivors).masked_fill_(barred, torch.inf).argmin(1) for block in blocks])
@@ -59,12 +63,14 @@ def cheapest_among(points: Tensor, weights: Tensor, kept: Tensor, barred: Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Digest(Evicting):
-    """This project's own. Nothing is dropped: the tokens that cost least to merge join a survivor, which becomes their
-    mean key and value, with log(size) added to its logit. What has no likeness is dear to merge, so it stays.
+    """This project's own method, which merges tokens and drops none.
+
+    The tokens that cost least to merge join a survivor, which becomes their mean key and value, with log(size) added to
+    its logit. A token that resembles no other costs much to merge, so it stays.
     """
 
     old_weight: float = 0.15
-    """What an error in an old token counts for, beside one in the newest frame."""
+    """The weight of an error in an old token, beside one in the newest frame."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,32 +88,37 @@ class Digest(Evicting):
         return 0
 
     def weights(self, tokens: Candidates) -> Tensor:
-        """[KV heads, tokens]. Padding has none."""
+        """Return the weight of an error in each token, [KV heads, tokens]. Padding has none."""
         assert tokens.bias is not None
         frames = tokens.positions // tokens.frame_tokens
         lead = FADING ** ((frames[:, -1:] - frames) / tokens.geometry.chunk_frames)
         return (self.old_weight + (1 - self.old_weight) * lead) * (SIZE_POWER * tokens.bias[:, 0].float()).exp()
 
     def score(self, tokens: Candidates) -> Tensor:
-        """A cost only rises as others go, so the scores of all the rounds are in one order."""
+        """Score each token by its cost of merging.
+
+        Costs only rise as others go, so all rounds' scores are comparable.
+        """
         scores, length = [], tokens.positions.shape[1]
         for keys, values, weights in zip(tokens.keys, tokens.values, self.weights(tokens), strict=True):
             points = as_points(keys, values)
             costs = cheapest_with_later(points, weights)
             for done in range(1, ROUNDS):
-                (left,) = best(costs[None], round(length * (tokens.keep / length) ** (done / ROUNDS)))
+                count_left = round(length * (tokens.keep / length) ** (done / ROUNDS))
+                (left,) = best(costs[None], count_left)
                 costs.index_copy_(0, left, cheapest_with_later(points[left], weights[left]))
             scores.append(costs)
         return torch.stack(scores)
 
     def absorb(self, tokens: Candidates, kept: Tensor, padding: Tensor | None = None) -> Absorbed:
         assert tokens.bias is not None
-        weights, barred = self.weights(tokens), torch.zeros_like(kept, dtype=torch.bool) if padding is None else padding
+        weights = self.weights(tokens)
+        barred = torch.zeros_like(kept, dtype=torch.bool) if padding is None else padding
         heads = zip(tokens.keys, tokens.values, weights, kept, barred, strict=True)
         targets = torch.stack([cheapest_among(as_points(keys, values), *rest) for keys, values, *rest in heads])
 
         def totals(each: Tensor) -> Tensor:
-            """[KV heads, tokens, channels] to [KV heads, survivors, channels]."""
+            """Sum [KV heads, tokens, channels] over each survivor's cluster. This overwrites `each`."""
             own = gather(each, kept)
             each.scatter_(1, kept[..., None].expand_as(own), 0)
             return own.scatter_add_(1, targets[..., None].expand_as(each), each)

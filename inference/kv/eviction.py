@@ -21,7 +21,7 @@ class Evicting(Policy):
     """Keeps the tokens with the highest `score`, for each layer and KV head."""
 
     cut: str = "always"
-    """Tokens go whenever a chunk is stored; or with `on_entry` only if a new chunk enters too, as FlowCache has it."""
+    """The moment at which tokens go: `always` as a chunk is stored, or `on_entry` of a new one, as in FlowCache."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

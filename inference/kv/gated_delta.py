@@ -28,7 +28,7 @@ REMEDY = "Fit them with `python -m scripts.fit_gated_delta`, and give the file a
 
 
 class Parameters(NamedTuple):
-    """One layer's. In a file, each is stacked over the layers."""
+    """The fitted parameters of one layer. In a file, each is stacked over the layers."""
 
     a_proj: Tensor
     b_proj: Tensor
@@ -41,7 +41,7 @@ class Parameters(NamedTuple):
 
     @classmethod
     def unfitted(cls, geometry: Geometry) -> "Parameters":
-        """Slow decay, and an output of zero: the same as plain eviction."""
+        """Return parameters with a slow decay and an output of zero, which act as plain eviction does."""
         kv_heads, heads, size = geometry.kv_heads, geometry.heads, geometry.head_size
         return cls(
             a_proj=torch.zeros(kv_heads, kv_heads * size),
@@ -76,14 +76,14 @@ def read_parameters(path: Path, geometry: Geometry, layer: int) -> Parameters:
 
 @dataclass(frozen=True, kw_only=True)
 class GatedDelta(Evicting):
-    """After Artificial Hippocampus Networks (arXiv 2510.07318).
+    """This method folds evicted tokens into a state, after Artificial Hippocampus Networks (arXiv 2510.07318).
 
-    The gates are projections of a token's values rather than of the layer's input, so that a token
-    needs nothing stored beside its K/V until it is evicted.
+    The gates are projections of a token's values rather than of the layer's input, so that a token needs nothing stored
+    beside its K/V until it is evicted.
     """
 
     weights: str | None = None
-    """The fitted parameters. nano's are built in."""
+    """The file of the fitted parameters. nano's are built in."""
 
     @property
     def reads_hidden(self) -> bool:
@@ -120,16 +120,19 @@ class FoldingHistory(BoundedHistory):
         super().__init__(method, layer, settings)
         self.parameters = parameters
         self.memory: Tensor | None = None
-        """[KV heads, head size, head size], fp32. It stays on the device."""
+        """The state that evicted tokens are folded into, [KV heads, head size, head size] in fp32 on the device."""
 
-    def _fitted(self) -> Parameters:
+    def _parameters_on_device(self) -> Parameters:
         self.parameters = Parameters(*(tensor.to(self.device) for tensor in self.parameters))
         return self.parameters
 
     def _survivors(self, tokens: Candidates, cut: Cut, parts: Parts) -> Parts:
         keys, values = tokens.keys[:, : -tokens.keep].float(), tokens.values[:, : -tokens.keep].float()
-        fitted, whole = self._fitted(), values.mT.flatten(0, 1)
-        g, beta = gating(fitted.a_proj @ whole, fitted.b_proj @ whole + fitted.b_bias, fitted.a_log, fitted.dt_bias)
+        fitted = self._parameters_on_device()
+        all_heads = values.mT.flatten(0, 1)
+        a = fitted.a_proj @ all_heads
+        b = fitted.b_proj @ all_heads + fitted.b_bias
+        g, beta = gating(a, b, fitted.a_log, fitted.dt_bias)
         heads, _, size = keys.shape
         memory = keys.new_zeros(heads, size, size) if self.memory is None else self.memory
         self.memory = fold(memory, F.normalize(keys, dim=-1), values, g, beta)
@@ -138,7 +141,7 @@ class FoldingHistory(BoundedHistory):
     def complete(self, attended: Tensor, heads: Heads) -> Tensor:
         if self.memory is None:
             return attended
-        fitted, queries = self._fitted(), heads.queries.float()
+        fitted, queries = self._parameters_on_device(), heads.queries.float()
         recalled = (queries.unflatten(0, (len(self.memory), -1)) @ self.memory[:, None]).flatten(0, 1)
         gate = F.silu(fitted.gate_proj @ heads.hidden.float().T + fitted.gate_bias)
         normed = F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6)

@@ -27,7 +27,7 @@ class Segment:
     parts: Parts
     fetch: Fetch | None = None
     opened: KV | None = None
-    """Unpacked and on the device, while the layer runs."""
+    """The segment's K/V, unpacked and on the device. They are kept only while the layer runs."""
 
     def overlaps(self, chunks: range) -> bool:
         return max(self.chunks.start, chunks.start) < min(self.chunks.stop, chunks.stop)
@@ -57,7 +57,7 @@ class Seen(NamedTuple):
 
 
 Spans = Sequence[range] | None
-"""Stretches of token positions, or None for all."""
+"""Spans are stretches of token positions, or None for all tokens."""
 
 
 class History:
@@ -67,7 +67,7 @@ class History:
     """Whether runs read through `chosen`."""
     rotation: TimeRotation | None = None
     query_tokens = 0
-    """How many of a run's last queries `add` needs."""
+    """The number of a run's last queries that `add` needs."""
     has_nan: Tensor | None = None
     """Whether a scorer has given NaN. This stays on the device, so that noting it does not wait for the device."""
 
@@ -80,12 +80,15 @@ class History:
         """The keys, without their rotation in time, and the values of sinks that are a moving average."""
 
     def _placed(self, parts: Parts) -> Parts:
+        """Return the parts in the memory where the history is kept: the host's if it is offloaded."""
         return [to_host(part, self.device) if self.offload else part.to(self.device) for part in parts]
 
     def _put(self, segment: Segment, parts: Parts) -> None:
-        segment.parts, segment.fetch, segment.opened = self._placed(parts), None, None
+        segment.parts = self._placed(parts)
+        segment.fetch = segment.opened = None
 
     def _opened(self, segment: Segment) -> KV:
+        """Return a segment's K/V, unpacked and on the device."""
         return self.packing.unpack(self._on_device(segment))
 
     def _on_device(self, segment: Segment) -> Parts:
@@ -117,7 +120,8 @@ class History:
                     continue
                 positions = torch.arange(positions.start, positions.stop, device=self.device)[None]
             index = positions.to(self.device)[..., None].long() - first
-            fresh = self.packing.pack(KV(*(part.take_along_dim(index.clamp_min(0), 1) for part in kv[:2])))
+            keys, values = (part.take_along_dim(index.clamp_min(0), 1) for part in (kv.keys, kv.values))
+            fresh = self.packing.pack(KV(keys, values))
             held = self._on_device(segment)
             replaced = (index >= 0) & ~self.packing.is_merged(held)
             self._put(segment, [torch.where(replaced, new, old) for new, old in zip(fresh, held, strict=True)])
@@ -135,7 +139,8 @@ class History:
             return [self.moved(keys, -frames - segment.chunks.start * average.chunk_frames), values]
 
         pairs = zip(self._averaged_sinks or unrotated(sinks), unrotated(leaving), strict=True)
-        keys, values = self._averaged_sinks = [average.decay * old + (1 - average.decay) * new for old, new in pairs]
+        self._averaged_sinks = [average.decay * old + (1 - average.decay) * new for old, new in pairs]
+        keys, values = self._averaged_sinks
         self._put(sinks, self.packing.pack(KV(self.moved(keys, frames), values.clone())))
 
     def forget(self, retained: Retained) -> None:
@@ -147,6 +152,7 @@ class History:
         self.segments = [segment for segment in self.segments if segment.chunks[-1] in retained]
 
     def prefetch(self, chunks: range) -> None:
+        """Start copying these chunks to the device, if the history is offloaded."""
         if not self.offload:
             return
         if self._stream is None and self.device.type == "cuda":
@@ -159,8 +165,11 @@ class History:
         size = segment.parts[0].shape[1]
         return range(segment.chunks.start * size, segment.chunks.stop * size)
 
-    def _seen(self, chunks: range, spans: Spans) -> Iterator[tuple[Segment, slice]]:
-        for segment in filter(lambda segment: segment.overlaps(chunks), self.segments):
+    def _visible_slices(self, chunks: range, spans: Spans) -> Iterator[tuple[Segment, slice]]:
+        """Yield each segment that holds some of these chunks, with each slice of its tokens that lies in a span."""
+        for segment in self.segments:
+            if not segment.overlaps(chunks):
+                continue
             if spans is None:
                 yield segment, slice(None)
                 continue
@@ -169,7 +178,8 @@ class History:
                 if isinstance(positions, range):
                     start, stop = (bisect_left(positions, edge) for edge in (span.start, span.stop))
                 else:  # heads hold different tokens: as many as lie in the span for all of them
-                    start, stop = int((positions < span.start).sum(1).max()), int((positions < span.stop).sum(1).min())
+                    start = int((positions < span.start).sum(1).max())
+                    stop = int((positions < span.stop).sum(1).min())
                 if start < stop:
                     yield segment, slice(start, stop)
 
@@ -179,8 +189,10 @@ class History:
     def seen(self, chunks: range, spans: Spans = None) -> Seen:
         """Return what is kept of these chunks, oldest first. A cut's survivors are seen all together."""
         seen = Seen([], [], [])
-        for segment, tokens in self._seen(chunks, spans):
-            block = segment.opened = segment.opened or self._opened(segment)
+        for segment, tokens in self._visible_slices(chunks, spans):
+            if segment.opened is None:
+                segment.opened = self._opened(segment)
+            block = segment.opened
             if spans is not None:
                 bias = None if block.bias is None else block.bias[..., tokens]
                 block = KV(block.keys[:, tokens], block.values[:, tokens], bias)
@@ -202,10 +214,10 @@ class History:
 
     def read_positions(self, chunks: range, spans: Spans = None) -> list[TokenPositions]:
         """Return the positions of the blocks that `read` would give, without opening them."""
-        return [self._positions_in(segment, tokens) for segment, tokens in self._seen(chunks, spans)]
+        return [self._positions_in(segment, tokens) for segment, tokens in self._visible_slices(chunks, spans)]
 
     def complete(self, attended: Tensor, heads: Heads) -> Tensor:
-        """A run's attention result, plus what the history holds in another form than tokens."""
+        """Return a run's attention result, plus what the history holds in another form than tokens."""
         return attended
 
     def require_sound(self) -> None:
@@ -217,7 +229,7 @@ class History:
             segment.fetch = segment.opened = None
 
     def kept_share(self) -> Tensor | None:
-        """For each token stored so far, the share of heads that hold it. None if nothing is ever evicted."""
+        """Return the share of heads that hold each token stored so far, or None if nothing is ever evicted."""
         return None
 
     @property

@@ -19,12 +19,16 @@ POOLING_WIDTH = 7
 
 
 def block_rows(like: Tensor, columns: int) -> int:
-    """How many rows of a matrix of scores to make at once: a CPU's cache full, or enough to fill a GPU."""
-    return max(1, (1 << 22 if like.is_cpu else 1 << 25) // columns)
+    """Return how many rows of a matrix of scores to make at once: enough to fill a CPU's cache, or a GPU."""
+    scores_at_once = 2**22 if like.is_cpu else 2**25
+    return max(1, scores_at_once // columns)
 
 
 def attention_received(queries: Tensor, keys: Tensor) -> Tensor:
-    """[KV heads, keys]: the mean over queries of the softmax of the largest logit in the head's group."""
+    """Return the attention [KV heads, keys] that each key gets, on average over the queries.
+
+    A query's attention is the softmax of the largest logit among the query heads that share the KV head.
+    """
     heads, length, size = keys.shape
     groups = queries.unflatten(0, (heads, -1))
     received = keys.new_zeros(heads, length, dtype=torch.float32)
@@ -35,14 +39,16 @@ def attention_received(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def redundancy(keys: Tensor) -> Tensor:
-    """[KV heads, keys]: the softmax of each key's mean cosine with the others."""
+    """Return the softmax of each key's mean cosine with the others, [KV heads, keys]."""
     unit = F.normalize(keys.float(), dim=-1)
-    return (((unit @ unit.sum(1)[..., None])[..., 0] - 1) / keys.shape[1]).softmax(1)
+    with_all = (unit @ unit.sum(1)[..., None])[..., 0]
+    mean_with_others = (with_all - 1) / keys.shape[1]
+    return mean_with_others.softmax(1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Importance(Evicting):
-    """Attention received, less redundancy (FlowCache, arXiv 2602.10825).
+    """This method scores a token by the attention that it gets, less its redundancy (FlowCache, arXiv 2602.10825).
 
     Unlike upstream, it keeps the survivors in time order and scores in blocks.
     """
@@ -66,15 +72,15 @@ class Importance(Evicting):
         require(positive, f"kv.power={self.power} must be a number above 0, such as 3.")
 
     @staticmethod
-    def _size(unit: str, settings: Settings) -> int:
+    def _unit_tokens(unit: str, settings: Settings) -> int:
         frames, rows, columns = settings.token_grid
         return {"token": 1, "frame": rows * columns, "chunk": frames * rows * columns}[unit]
 
     def query_tokens(self, settings: Settings) -> int:
-        return LAST_QUERIES if self.granularity == "token" else self._size(self.granularity, settings)
+        return LAST_QUERIES if self.granularity == "token" else self._unit_tokens(self.granularity, settings)
 
     def kept_tokens(self, settings: Settings) -> int:
-        size = self._size(self.strategy, settings)
+        size = self._unit_tokens(self.strategy, settings)
         return self.budget_tokens(settings) // size * size
 
     def check(self, settings: Settings) -> None:
@@ -96,6 +102,7 @@ class Importance(Evicting):
         )
 
     def _weighted(self, scores: Tensor, chunk_tokens: int) -> Tensor:
+        """Return the scores weighted by each token's place in the history, as `weighting` says."""
         length = scores.shape[1]
         index = torch.arange(length, device=scores.device)
         p = index / (length - 1)
@@ -120,5 +127,5 @@ class Importance(Evicting):
         scores = self.mix_lambda * importance - (1 - self.mix_lambda) * redundancy(tokens.keys)
         if self.strategy == "token":
             return self._weighted(scores - scores.amin(1, keepdim=True), tokens.geometry.chunk_tokens)
-        size = self._size(self.strategy, tokens.settings)
+        size = self._unit_tokens(self.strategy, tokens.settings)
         return scores.unflatten(1, (-1, size)).mean(2).repeat_interleave(size, dim=1)

@@ -31,7 +31,8 @@ def layout_for(chunks: Sequence[int], shifts: Sequence[int], own: int) -> Layout
     The result depends on these chunks alone, so a fork or a resumed run attends in the same order.
     """
     count = len(chunks) + 1
-    sinks = sum(chunk != own - len(chunks) + index for index, chunk in enumerate(chunks))
+    without_a_gap = range(own - len(chunks), own)
+    sinks = sum(chunk != recent for chunk, recent in zip(chunks, without_a_gap, strict=True))
     recent_slots = [sinks + (chunk - sinks) % (count - sinks) for chunk in (*chunks[sinks:], own)]
     *slots, own_slot = (*range(sinks), *recent_slots)
     return Layout(tuple(map(Place, chunks, slots, shifts)), own_slot)
@@ -47,7 +48,7 @@ class InPlaceHistory(History):
         self._windows: list[KV] = []
         """The buffer's first slot, its first two, and so on, each as one block."""
         self._contents: dict[int, tuple[Tensor, int]] = {}
-        """For each slot, the stored keys that it shows and their shift."""
+        """The stored keys that each slot shows, and their shift."""
         self._newest: tuple[KV, int] | None = None
         """The latest run's own K/V, and the slot to which they were copied."""
 

@@ -22,13 +22,13 @@ class JoinBuffer:
     def clear(self) -> None:
         """Free the buffer. Its size is remembered, so that the next layer's need not grow."""
         self._buffer: Tensor | None = None
-        self._laid: list[KV] = []
+        self._in_buffer: list[KV] = []
 
     def join(self, blocks: Sequence[KV]) -> Sequence[KV]:
-        """The last block is the run's own. Blocks with a bias are left as they are."""
+        """Return the blocks joined into one, unless one has a bias. The last block must be the run's own."""
         *earlier, own = blocks
-        if any(own.keys is block.keys for block in self._laid):  # held K/V, of which some have just been rewritten
-            self._laid = []
+        if any(own.keys is block.keys for block in self._in_buffer):  # held K/V, of which some were just rewritten
+            self._in_buffer = []
         if not earlier or any(block.bias is not None for block in blocks):
             return blocks
         heads, _, size = own.keys.shape
@@ -38,11 +38,12 @@ class JoinBuffer:
             self._capacity = max(self._capacity, sum(lengths))
             self._buffer = own.keys.new_empty(2, self._capacity, heads, size)
         keys, values = self._buffer[:, : sum(lengths)].transpose(1, 2)
-        kept = sum(1 for _ in takewhile(_same, zip(earlier, self._laid, strict=False)))
-        for block, k, v in list(zip(blocks, keys.split(lengths, 1), values.split(lengths, 1), strict=True))[kept:]:
+        already_there = sum(1 for _ in takewhile(_same, zip(earlier, self._in_buffer, strict=False)))
+        places = list(zip(blocks, keys.split(lengths, 1), values.split(lengths, 1), strict=True))
+        for block, k, v in places[already_there:]:
             k.copy_(block.keys)
             v.copy_(block.values)
-        self._laid = list(blocks)
+        self._in_buffer = list(blocks)
         return [KV(keys, values)]
 
 

@@ -1,4 +1,4 @@
-"""What a policy answers at a cut, and the form in which the history carries that out."""
+"""A policy's answer at a cut, and the form in which the history carries it out."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -16,20 +16,25 @@ from inference.kv.packing import Counted, Unpacked
 
 
 def nearest(keys: Tensor, among: Tensor, barred: Tensor) -> tuple[Tensor, Tensor]:
-    """[heads, keys] twice: each key's greatest cosine with those of `among` that are not `barred`, and its index."""
+    """Return each key's greatest cosine with the keys in `among` that are not `barred`, and that key's index.
+
+    Both results are [heads, keys].
+    """
     found = []
-    for own, others, no in zip(keys, among, barred, strict=True):
+    for own, others, is_barred in zip(keys, among, barred, strict=True):
         unit = F.normalize(others, dim=1)
         slabs = F.normalize(own, dim=1).split(block_rows(keys, len(others)))
-        found += [linear(slab, unit).masked_fill_(no, -2).max(1) for slab in slabs]
+        found += [linear(slab, unit).masked_fill_(is_barred, -2).max(1) for slab in slabs]
     cosines, indices = (torch.cat(same).view(len(keys), -1) for same in zip(*found, strict=True))
     return cosines, indices
 
 
 @dataclass(frozen=True, kw_only=True)
 class Merge(Novelty):
-    """After TempCache (arXiv 2602.01801): a group becomes its surviving key and its mean value, with log(size) added
-    to its logit, which is exact for identical keys. To hold a budget, the keys nearest to a later one go first.
+    """This method merges tokens whose keys nearly agree, after TempCache (arXiv 2602.01801).
+
+    A group becomes its surviving key and its mean value, with log(size) added to its logit, which is exact for
+    identical keys. To hold a budget, the keys nearest to a later one go first.
     """
 
     recent: float = 0.5

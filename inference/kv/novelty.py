@@ -17,9 +17,9 @@ OUT_OF_SIGHT = 0.3
 
 
 def novelty(vectors: Tensor, newest: int, out_of_sight: float = OUT_OF_SIGHT) -> Tensor:
-    """[heads, tokens]: each vector's distance from the nearest later one, and from the nearest of the `newest`.
+    """Return each vector's distance from the nearest later one, plus a share of that from the nearest of the `newest`.
 
-    A distance is one less the cosine, about the head's mean.
+    A distance is one less the cosine, about the head's mean. The result is [heads, tokens].
     """
     heads, length, _ = vectors.shape
     to_later, to_newest = vectors.new_empty(2, heads, length, dtype=torch.float32)
@@ -38,7 +38,7 @@ def novelty(vectors: Tensor, newest: int, out_of_sight: float = OUT_OF_SIGHT) ->
 
 @dataclass(frozen=True, kw_only=True)
 class Novelty(Evicting):
-    """This project's own. It needs no queries, so it can keep what no chunk has looked for yet."""
+    """This project's own method. It needs no queries, so it can keep what no chunk has looked for yet."""
 
     recent: float = 0.5
     """The share of the budget that goes to the newest tokens."""

@@ -5,14 +5,14 @@ from torch import Tensor
 
 
 def to_host(tensor: Tensor, device: torch.device) -> Tensor:
-    """From a GPU the copy is only queued: read it through a `Fetch`, or after waiting for the device."""
+    """Copy a tensor to host memory. A GPU only queues the copy: read it through a `Fetch`, or wait for the device."""
     if device.type != "cuda":
         return tensor.cpu()
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
 
 
 class Fetch:
-    """Tensors on their way to the device; to a GPU, on a stream of their own."""
+    """A fetch copies tensors to the device. Copies to a GPU run on a stream of their own."""
 
     def __init__(self, tensors: list[Tensor], device: torch.device, stream: torch.cuda.Stream | None) -> None:
         self._arrived = None
@@ -30,14 +30,14 @@ class Fetch:
             self._arrived = stream.record_event()
 
     def result(self) -> list[Tensor]:
-        self._join()
+        self._wait_for_copies()
         return self._tensors
 
-    def _join(self) -> None:
+    def _wait_for_copies(self) -> None:
         if self._arrived is not None:
             self._computing.wait_event(self._arrived)
             self._arrived = None
 
     def __del__(self) -> None:
-        """One that was never used may still be writing."""
-        self._join()
+        """Wait for the copies, since a fetch whose result was never used may still be writing."""
+        self._wait_for_copies()

@@ -1,4 +1,4 @@
-"""How a layer's history is laid out in memory. Each token is packed by itself, so evicting never rounds twice."""
+"""The layouts of a layer's history in memory. Each token is packed by itself, so evicting never rounds twice."""
 
 from types import MappingProxyType
 
@@ -10,7 +10,7 @@ from inference.core.run import KV
 from inference.kv.candidates import Absorbed
 
 Parts = list[Tensor]
-"""Tensors [KV heads, tokens, ...] that together hold some tokens' K/V."""
+"""Parts are tensors [KV heads, tokens, ...] that together hold some tokens' K/V."""
 
 GAUSSIAN_LEVELS = MappingProxyType(
     {
@@ -23,21 +23,21 @@ GAUSSIAN_LEVELS = MappingProxyType(
 
 
 class Unpacked:
-    """Keys and values as the model made them."""
+    """This layout holds keys and values as the model made them. It is also the base of the other layouts."""
 
     def __init__(self, size: int, dtype: torch.dtype) -> None:
         self.size, self.dtype = size, dtype
         self.shared: list[Tensor] = []
-        """What all the layer's tokens have in common."""
+        """The tensors that all the layer's tokens have in common."""
 
     @property
     def token_bytes(self) -> int:
-        """For one token of one head."""
+        """The bytes of one token in one head."""
         return 2 * self.size * self.dtype.itemsize
 
     @property
     def shared_bytes(self) -> int:
-        """For one head."""
+        """The bytes of one head's part of `shared`."""
         return 0
 
     def pack(self, kv: KV) -> Parts:
@@ -60,7 +60,7 @@ class Unpacked:
 
 
 def hadamard(size: int) -> Tensor:
-    """Orthogonal, with fixed signs mixed in so that a constant vector is spread out too."""
+    """Return an orthogonal Hadamard matrix, with fixed signs mixed in so that a constant vector is spread out too."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -69,8 +69,10 @@ def hadamard(size: int) -> Tensor:
 
 
 class Packed(Unpacked):
-    """A vector less its head's centre is rotated, which makes its channels near Gaussian, and rounded to
-    levels made for a Gaussian, with one scale. The centre is the mean of the first chunk stored.
+    """This layout rounds each channel to a few bits, with one scale for each vector.
+
+    A vector less its head's centre is rotated, which makes its channels near Gaussian, and rounded to levels made for a
+    Gaussian. The centre is the mean of the first chunk stored.
     """
 
     def __init__(self, size: int, dtype: torch.dtype, bits: int) -> None:
@@ -99,7 +101,8 @@ class Packed(Unpacked):
     def _encode(self, vectors: Tensor, centre: Tensor) -> Parts:
         rotated = (vectors.float() - centre) @ self._rotation
         energy = rotated.square().mean(-1, keepdim=True)
-        codes = torch.bucketize(rotated / energy.sqrt().clamp_min(1e-20), (self._levels[1:] + self._levels[:-1]) / 2)
+        boundaries = (self._levels[1:] + self._levels[:-1]) / 2
+        codes = torch.bucketize(rotated / energy.sqrt().clamp_min(1e-20), boundaries)
         scale = (energy / self._levels[codes].square().mean(-1, keepdim=True)).sqrt()
         packed = (codes.unflatten(-1, (-1, len(self._shifts))) << self._shifts).sum(-1)
         return [packed.to(torch.uint8), scale.bfloat16()]
@@ -116,11 +119,13 @@ class Packed(Unpacked):
 
     def unpack(self, parts: Parts) -> KV:
         self._move_tables(parts[0].device)
-        return KV(self._decode(parts[0], parts[1], self.shared[0]), self._decode(parts[2], parts[3], self.shared[1]))
+        keys, key_scales, values, value_scales = parts
+        key_centre, value_centre = self.shared
+        return KV(self._decode(keys, key_scales, key_centre), self._decode(values, value_scales, value_centre))
 
 
 class Counted(Unpacked):
-    """Another packing, and for each token the log of how many it stands for, which is added to its logit."""
+    """This layout adds to another the log of how many tokens each one stands for, which is added to its logit."""
 
     def __init__(self, inner: Unpacked) -> None:
         super().__init__(inner.size, inner.dtype)

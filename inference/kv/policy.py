@@ -116,7 +116,9 @@ class Policy(KVCompressor):
             self.allocation != "heads" or self.mixes_heads,
             f"kv.allocation=heads shares a budget out by scores, and {type(self).__name__} gives none. Use even.",
         )
-        for method in self.by_layer(settings) if self.differs_by_layer else ():
+        if not self.differs_by_layer:
+            return
+        for method in self.by_layer(settings):
             try:
                 method.check(settings)
             except InputError as error:

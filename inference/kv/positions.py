@@ -55,4 +55,5 @@ def slot_shifts(
     frames = torch.cat([block.expand(heads, -1) for block in tensors], dim=1) // frame_tokens
     rank = frames.diff(dim=1, prepend=frames[:, :1]).ne(0).cumsum(1)
     slot = slots.end - 1 - (rank[:, -1:] - rank)
-    return (slot.clamp_min(min(slots.oldest, slots.end - 1)) - frames).split([block.shape[1] for block in tensors], 1)
+    slot = slot.clamp_min(min(slots.oldest, slots.end - 1))
+    return (slot - frames).split([block.shape[1] for block in tensors], 1)

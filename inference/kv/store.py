@@ -40,7 +40,7 @@ class KVStore:
         self.settings, self._rotation, self._window_slots = settings, rotation, window_slots
         self.notes_prompts = compressor.needs_layers
         self.prompt_keys: dict[int, Tensor] = {}
-        """For each history, the keys of the latest run's prompt, if the method is shown them."""
+        """The keys of the latest run's prompt in each history, if the method is shown them."""
         self._unaware_of_prompt: set[int] = set()
         """The histories that have not yet been told of this step's new prompt."""
         self.tokens_read_peak = 0
@@ -50,10 +50,10 @@ class KVStore:
         self.history = self._empty_history()
         """The history of each layer in the first lane, and then those of any further lanes."""
         self.held: list[dict[RunKey, KV]] = [{} for _ in methods]
-        """For each layer, the K/V that are kept between steps for the chunks in flight."""
+        """Each layer's K/V that are kept between steps for the chunks in flight."""
         self._this_step: list[dict[RunKey, KV]] = [{} for _ in methods]
         self._latest_queries: dict[int, Tensor] = {}
-        """For each history, the queries with which a scorer will judge a chunk that is promoted."""
+        """The queries with which each history's scorer will judge a chunk that is promoted."""
         self.step, self._retained, self._entering = 0, Retained(), True
         self.tally = Tally()
         self.history_bytes_peak = 0
@@ -68,7 +68,10 @@ class KVStore:
         return history
 
     def _empty_history(self) -> list[History]:
-        return [self._new_history(*layer) for _ in range(self.lanes) for layer in enumerate(self._methods)]
+        histories = []
+        for _ in range(self.lanes):
+            histories += [self._new_history(layer, method) for layer, method in enumerate(self._methods)]
+        return histories
 
     def restart(self) -> None:
         """Drop all K/V, and all that a method remembers of them. The chunks that follow start a new history."""

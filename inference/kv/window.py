@@ -13,10 +13,10 @@ from inference.kv.eviction import Candidates, Evicting
 
 @dataclass(frozen=True, kw_only=True)
 class Window(Evicting):
-    """The newest tokens, and optionally the video's first ones as sinks (StreamingLLM, arXiv 2309.17453)."""
+    """This method keeps the newest tokens, and may keep the first ones as sinks (StreamingLLM, arXiv 2309.17453)."""
 
     sinks: float | str = 0
-    """How much of the budget stays with the video's start, in the same units."""
+    """The part of the budget that stays with the video's start, in the same units."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
