@@ -24,7 +24,7 @@ def slabs(tokens: int, width: int) -> list[slice]:
 
 
 def _by_slabs(compute: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
-    """Inputs are [runs, tokens, ...], and `compute`'s results have the tokens in their last dimension but one.
+    """Apply `compute` to inputs [runs, tokens, ...] in slabs of tokens, and join its results on their axis -2.
 
     Compiled code takes a run whole: it makes few temporaries, and joining the slabs would add to its traffic.
     """
@@ -48,20 +48,23 @@ class Norm(nn.LayerNorm):
         return F.layer_norm(x.to(self.weight.dtype), self.normalized_shape, self.gain(), self.bias, self.eps)
 
     def rotated(self, x: Tensor, rotary: Tensor) -> Tensor:
-        """Normalised and then rotated, in x's dtype."""
+        """Return x normalised and then rotated, in its own dtype."""
         return rotate_normalised(x, self.gain(), self.bias, self.eps, rotary).to(x.dtype)
 
 
 class Project(Fusable):
+    """The per-token arithmetic before attention."""
+
     def __init__(self, shape: DitShape) -> None:
         super().__init__()
-        self.head_size, self.widths = shape.kv_channels, [shape.query_width] * 2 + [shape.kv_width] * 2
+        self.head_size = shape.kv_channels
+        self.widths = [shape.query_width] * 2 + [shape.kv_width] * 2
         self.norm = nn.LayerNorm(shape.hidden_size, shape.layernorm_epsilon)
         self.qkv: nn.Module = Linear(shape.hidden_size, sum(self.widths), bias=False)
         self.q_norm, self.qx_norm, self.k_norm = (Norm(shape.kv_channels, shape) for _ in range(3))
 
     def compute(self, x: Tensor, rotary: Tensor) -> Sequence[Tensor]:
-        """[runs, tokens, D] to q, k, v and the caption's queries, [runs, heads, tokens, size], and their input."""
+        """Turn x [runs, tokens, D] into q, k, v and the caption's queries [runs, heads, tokens, size], and their input."""
         return _by_slabs(self._project, x, rotary)
 
     def _project(self, x: Tensor, rotary: Tensor) -> Sequence[Tensor]:
@@ -93,7 +96,7 @@ class MagiAttention(nn.Module):
         return caption.kv[self.layer]
 
     def forward(self, batch: Batch, going_on: list[bool], cache: Cache, attention: Attention) -> list[Tensor]:
-        """Self- and cross-attention results [heads, tokens, size], in turn, of the runs that go on."""
+        """Return the self- and cross-attention results [heads, tokens, size], in turn, of each run that goes on."""
         results = []
         projected = self.project(batch.x, batch.rotary)
         for run, goes_on, q, k, v, qx, hidden in zip(batch.runs, going_on, *projected, strict=True):
@@ -106,6 +109,8 @@ class MagiAttention(nn.Module):
 
 
 class Update(Fusable):
+    """The per-token arithmetic after attention: the output projection and the MLP, each gated and added to x."""
+
     def __init__(self, shape: DitShape) -> None:
         super().__init__()
         width, self.gated = shape.hidden_size, shape.gated_linear_unit
@@ -124,7 +129,7 @@ class Update(Fusable):
         return F.silu(gate) * value
 
     def compute(self, x: Tensor, seen: Tensor, cross: Tensor, condition: Tensor) -> Tensor:
-        """x and the results of self- and cross-attention are [runs, tokens, width], and condition [runs, width]."""
+        """Return the layer's output. x and both attention results are [runs, tokens, width], condition [runs, width]."""
         gates = self.gates(F.silu(condition.to(x.dtype))).tanh().float()[:, None]
         return _by_slabs(partial(self._update, *gates.chunk(2, dim=-1)), x, seen, cross)[0]
 
@@ -135,12 +140,12 @@ class Update(Fusable):
 
 
 def interleave(seen: Tensor, cross: Tensor) -> Tensor:
-    """The order in which the release's output projection takes the two results."""
+    """Join the two attention results in the order in which the release's output projection takes them."""
     return torch.stack([part.unflatten(-1, (INTERLEAVED_BLOCKS, -1)) for part in (seen, cross)], dim=-2).flatten(-3)
 
 
 def _by_token(results: Sequence[Tensor]) -> Tensor:
-    """[runs, tokens, width]. For one run, as at every real size, that is a view of what the kernels give."""
+    """Turn each run's [heads, tokens, size] into [runs, tokens, width]. A single run's needs no stacking."""
     tokens = [rearrange(result, "h n d -> n (h d)") for result in results]
     return torch.stack(tokens) if len(tokens) > 1 else tokens[0][None]
 
@@ -148,7 +153,8 @@ def _by_token(results: Sequence[Tensor]) -> Tensor:
 class Block(nn.Module):
     def __init__(self, shape: DitShape, layer: int) -> None:
         super().__init__()
-        self.layer, self.last = layer, layer == shape.num_layers - 1
+        self.layer = layer
+        self.last = layer == shape.num_layers - 1
         self.attention = MagiAttention(shape, layer)
         self.update = Update(shape)
 
@@ -165,7 +171,7 @@ class Block(nn.Module):
         batch.x = self.update(batch.x, _by_token(results[::2]), _by_token(results[1::2]), batch.condition)
 
     def forward(self, batches: Sequence[Batch], cache: Cache, attention: Attention) -> None:
-        """Takes all the step's runs, so that offloaded weights are fetched once a step."""
+        """Take all the step's runs through this layer, so that offloaded weights are fetched once a step."""
         for batch in batches:
             self._advance(batch, cache, attention)
         cache.end_layer(self.layer)

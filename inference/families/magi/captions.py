@@ -79,5 +79,6 @@ class Captions:
             text = prompt.float().cpu()
             if self.special is not None:
                 text = torch.cat([self.special.others[list(rows)], text])
-            self._latest = {(start, rows): Caption(text[: self.max_rows].to(self.null.rows.device, non_blocking=True))}
+            text = text[: self.max_rows].to(self.null.rows.device, non_blocking=True)
+            self._latest = {(start, rows): Caption(text)}
         return self._latest[start, rows]

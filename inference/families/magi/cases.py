@@ -1,4 +1,4 @@
-"""What `magiflow check` runs for MAGI-1: nano, against results that `scripts/check_cases.py` stored."""
+"""The cases that `magiflow check` runs for MAGI-1: nano, against results that `scripts/check_cases.py` stored."""
 
 from types import MappingProxyType
 
@@ -18,7 +18,7 @@ TOLERANCES = MappingProxyType({"float32": 1e-3, "bfloat16": 0.03, "fp8": 0.15, "
 
 
 def stored_cases() -> list[CheckCase]:
-    """They continue a clip, because from noise alone a rounding error can lead to another video."""
+    """Return the cases. They continue a clip, because from noise alone a rounding error can lead to another video."""
     stored = load_file(bundled("assets") / CASES_FILE)
     return [
         CheckCase(

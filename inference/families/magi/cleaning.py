@@ -12,7 +12,7 @@ MATERIAL_LOSS = 0.1
 
 
 def clean_caption(text: str) -> str:
-    """The DeepFloyd cleaner, twice. diffusers has it as a method that reads only class attributes."""
+    """Apply the DeepFloyd cleaner twice. diffusers has it as a method that reads only class attributes."""
     from diffusers import PixArtAlphaPipeline
 
     pipeline: Any = PixArtAlphaPipeline
@@ -22,7 +22,7 @@ def clean_caption(text: str) -> str:
 
 
 def clean_prompt(prompt: str, vocabulary: Collection[str] = ()) -> str:
-    """Refuses a prompt that cleaning empties, and warns of what the model will not get."""
+    """Return the cleaned prompt. Refuse one that cleaning empties, and warn of what the model will not get."""
     cleaned = clean_caption(prompt)
     before, after = (sum(map(str.isalnum, text)) for text in (prompt, cleaned))
     if not after:

@@ -48,12 +48,13 @@ class StemAndHead(nn.Module):
         return frames, rows // self.shape.patch_size, columns // self.shape.patch_size
 
     def to_patches(self, latent: Tensor) -> Tensor:
-        """[channels, frames, rows, columns] to [tokens, patch row x patch column x channel]."""
+        """Turn [channels, frames, rows, columns] into [tokens, patch row x patch column x channel]."""
         side = self.shape.patch_size
         return rearrange(latent, "c f (h p) (w q) -> (f h w) (p q c)", p=side, q=side)
 
     def from_patches(self, patches: Tensor, like: Tensor) -> Tensor:
-        (_, rows, columns), side = self.grid(like), self.shape.patch_size
+        _, rows, columns = self.grid(like)
+        side = self.shape.patch_size
         return rearrange(patches, "(f h w) (p q c) -> c f (h p) (w q)", h=rows, w=columns, p=side, q=side)
 
     def embed_patches(self, patches: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ class StemAndHead(nn.Module):
         return F.silu(self.caption(rows)).to(self.dtype)
 
     def conditions(self, runs: Sequence[Run]) -> Tensor:
-        """[runs, condition width]. The sinusoid is made on the host, so every device gets the same one."""
+        """Return each run's embedded time and text flag. The sinusoid is made on the host, so all devices agree."""
         times = [run.time for run in runs] + [run.delta for run in runs if run.delta is not None]
         waves = sinusoid(torch.tensor(times, dtype=torch.float32)).to(self.bands.device, non_blocking=True)
         on, off = self.flag(self.null_rows[-2:])
@@ -83,12 +84,12 @@ class StemAndHead(nn.Module):
         return run.positions.table
 
     def output(self, x: Tensor) -> Tensor:
-        """The last layer's tokens to patches of velocity."""
+        """Turn the last layer's tokens into patches of velocity."""
         values = self.final(self.final_norm(x)).unflatten(-1, (-1, self.shape.channels))
         return values[..., :LATENT_CHANNELS].flatten(-2) / self.shape.x_rescale_factor
 
 
-def _chosen(tokens: Tensor, run: Run) -> Tensor:
+def _tokens_of_run(tokens: Tensor, run: Run) -> Tensor:
     return tokens if run.tokens is None else tokens[run.tokens]
 
 
@@ -120,8 +121,8 @@ class MagiDiT(LayeredDiT):
         return self.outer.null_rows[:NULL_CAPTION_ROWS]
 
     def batches(self, runs: Sequence[Run]) -> list[Batch]:
-        """The runs as they enter the first layer, in order."""
-        patches = [_chosen(self.outer.to_patches(run.latent), run) for run in runs]
+        """Return the runs as they enter the first layer. Small neighbours of equal length share a batch."""
+        patches = [_tokens_of_run(self.outer.to_patches(run.latent), run) for run in runs]
         groups: list[list[int]] = []
         for index, (run, tokens) in enumerate(zip(runs, patches, strict=True)):
             if run.caption.embedded is None:
@@ -137,13 +138,13 @@ class MagiDiT(LayeredDiT):
                 runs=[runs[index] for index in group],
                 x=self.outer.embed_patches(torch.stack([patches[index] for index in group])).to(self.outer.dtype),
                 condition=conditions[group[0] : group[-1] + 1],
-                rotary=_stacked([_chosen(self.outer.rotary(runs[index]), runs[index]) for index in group]),
+                rotary=_stacked([_tokens_of_run(self.outer.rotary(runs[index]), runs[index]) for index in group]),
             )
             for group in groups
         ]
 
     def velocities(self, runs: Sequence[Run], batches: Sequence[Batch]) -> list[Tensor | None]:
-        """What `forward` returns, from batches that have left the last layer."""
+        """Return each run's velocity, from the batches that have left the last layer."""
         found: dict[Run, Tensor] = {}
         for batch in filter(lambda batch: batch.runs, batches):
             for run, patches in zip(batch.runs, self.outer.output(batch.x), strict=True):

@@ -30,6 +30,7 @@ from inference.support.remote import Remote
 
 
 def is_prompted(kind: str, guided: bool) -> bool:
+    """Return whether a run of this pass reads the prompt, and not the null caption."""
     return kind == "text" or (kind == "alone" and not guided)
 
 
@@ -40,12 +41,13 @@ class MagiDiffusion(Diffusion):
         self._tables: dict[int, tuple[Caption, Positions]] = {}
 
     def _negative_for(self, route: Route, step: int) -> Caption | None:
-        """Only where the pass is subtracted: late steps denoise with it alone, and would draw the negative prompt."""
-        if (
-            self.negatives is None
-            or route.kind != "null"
-            or pass_weights(self.schedule, step, route.chunk)["null"] >= 0
-        ):
+        """Return the negative prompt's caption for a null pass that is subtracted, and None for any other run.
+
+        Late steps denoise with the null pass alone, and would draw what the negative prompt names.
+        """
+        if self.negatives is None or route.kind != "null":
+            return None
+        if pass_weights(self.schedule, step, route.chunk)["null"] >= 0:
             return None
         if route.chunk not in self._negative:
             self._negative[route.chunk] = replace(self.negatives.for_chunk(route.chunk), is_prompt=False)
@@ -57,12 +59,14 @@ class MagiDiffusion(Diffusion):
             self._tables[chunk] = self.captions.for_chunk(chunk), Positions(chunk * schedule.sampler.chunk_width)
         caption, positions = self._tables.pop(chunk) if route.kind == "clean" else self._tables[chunk]
         negative = self._negative_for(route, step)
+        if not is_prompted(route.kind, schedule.guided):
+            caption = negative or self.captions.null
         return Run(
             route,
             latent,
             time=schedule.sampler.clean_t if own is None else schedule.times[own],
             delta=schedule.delta(0 if own is None else step),
-            caption=caption if is_prompted(route.kind, schedule.guided) else negative or self.captions.null,
+            caption=caption,
             text_flag=not schedule.guided or route.kind in ("text", "clean_text") or negative is not None,
             positions=positions,
         )
@@ -104,7 +108,7 @@ class MagiCost(Cost):
         return captions * self.caption_rows("text", prompt_rows) + NULL_CAPTION_ROWS
 
     def layer_bytes(self, tokens: int, runs: int, attention: float, linear: Callable[[int], int]) -> float:
-        """Each term stands for a tensor of the uncompiled code."""
+        """Return the most bytes of a layer's temporaries. Each term stands for a tensor of the uncompiled code."""
         shape, size = self.model.shape, self.geometry.itemsize
         width, queries, mlp = shape.hidden_size, shape.query_width, shape.ffn_hidden_size
         runs = min(runs, max(1, BATCH_VALUES // (tokens * width))) if self.batches else 1
@@ -146,8 +150,9 @@ class Magi(Family):
     def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> MagiDiffusion:
         assert isinstance(schedule, GuidedSchedule)
         # Rows that differ by the video's length count the chunks that upstream would make.
+        prefix_frames = 0 if inputs.prefix is None else inputs.prefix.shape[1]
+        chunks = max(schedule.chunks, self.settings.chunks_from(prefix_frames))
         model, null = self.model, denoiser.null_caption()
-        chunks = max(schedule.chunks, self.settings.chunks_from(0 if inputs.prefix is None else inputs.prefix.shape[1]))
         captions = partial(
             Captions,
             null=null,

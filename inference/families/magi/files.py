@@ -10,13 +10,14 @@ from inference.support.remote import HubFiles, Remote, WebFile
 T5_FOLDER = "t5-v1_1-xxl"
 SPECIAL_TOKENS_SHA256 = "b54bc664d5f4a722dfd8bb22201c025df61f22acddc07c0a2529d7b5cd6be5a7"
 DIT_FILES = ("model*.safetensors*",)
-"""One file, or shards and their index."""
+"""The DiT's weights are one file, or shards and their index."""
 VAE_FILES = ("config.json", "diffusion_pytorch_model.safetensors")
 T5_FILES = ("config.json", "pytorch_model*.bin*", "spiece.model", "*token*.json")
 T5_BYTES, VAE_BYTES, SPECIAL_TOKENS_BYTES = 19_050_000_000, 2_460_000_000, 3_300_000
 
 
 def _inside(location: str, folder: str) -> str:
+    """Return the place of `folder`, given either that place or its parent."""
     return f"{location.rstrip('/').removesuffix('/' + folder)}/{folder}"
 
 
@@ -34,13 +35,13 @@ def remote_t5(location: str) -> list[Remote]:
 
 
 def remote_special_tokens(location: str, cache_dir: str) -> list[Remote]:
-    """A URL must serve the release's own file."""
+    """Return the special tokens' file, if it is not local. A URL must serve the release's own file."""
     path, key = Path(cache_dir).expanduser() / "special_tokens.npz", "model.special_tokens"
     return [WebFile(location, SPECIAL_TOKENS_SHA256, path, key, SPECIAL_TOKENS_BYTES)] if is_remote(location) else []
 
 
 def dit_folder(location: str, variant: str) -> Path:
-    """`location` is the weights folder or its parent."""
+    """Return the folder of the DiT's weights. `location` is that folder or its parent."""
     if remote := remote_dit(location, variant):
         return fetched(*remote)
     path = local(location, "model.weights")
@@ -63,11 +64,12 @@ def vae_folder(location: str) -> Path:
 
 
 def t5_folder(location: str) -> Path:
-    """`location` is the T5 folder or its parent. The release has a stray folder of the same name inside it."""
+    """Return T5's folder, given it or its parent. The release has a stray folder of the same name inside it."""
     if remote := remote_t5(location):
         return fetched(*remote)
     path = local(location, "model.text_encoder.path")
-    return path / T5_FOLDER if (path / T5_FOLDER).is_dir() and not (path / "spiece.model").exists() else path
+    is_parent = (path / T5_FOLDER).is_dir() and not (path / "spiece.model").exists()
+    return path / T5_FOLDER if is_parent else path
 
 
 def special_tokens_file(location: str, cache_dir: str) -> Path:

@@ -11,6 +11,7 @@ ALONE_WEIGHT = 0.3
 
 
 def pass_weights(schedule: MagiSchedule, step: int, chunk: int) -> dict[Pass, float]:
+    """Return the weight of each pass in a chunk's velocity at this step."""
     sampler, own = schedule.sampler, step - schedule.entry(chunk)
     time = schedule.times[own]
     weights: dict[Pass, float]
@@ -29,7 +30,7 @@ def pass_weights(schedule: MagiSchedule, step: int, chunk: int) -> dict[Pass, fl
 
 
 def guidance_jumps(schedule: MagiSchedule) -> tuple[int, ...]:
-    """The own steps at which the passes' weights change, for a chunk in the middle of a video."""
+    """Return the own steps at which the passes' weights change, for a chunk in the middle of a video."""
     chunk = schedule.prefix_chunks + schedule.sampler.window_size
     weights = [pass_weights(schedule, schedule.entry(chunk) + own, chunk) for own in range(schedule.steps)]
     return tuple(own for own in range(1, schedule.steps) if weights[own] != weights[own - 1])
@@ -38,7 +39,8 @@ def guidance_jumps(schedule: MagiSchedule) -> tuple[int, ...]:
 def _route(schedule: MagiSchedule, step: int, chunk: int, kind: Pass, needs: ReuseNeeds) -> Route:
     if kind == "alone":
         return Route(chunk, kind, hold=needs.runs_subsets, blind=True)
-    oldest, first = schedule.oldest_seen(chunk, step - schedule.entry(chunk)), schedule.in_flight(step).start
+    oldest = schedule.oldest_seen(chunk, step - schedule.entry(chunk))
+    first = schedule.in_flight(step).start
     neighbours: list[RunKey] = [(other, kind) for other in range(max(oldest, first), chunk)]
     finished = schedule.just_finished(step)
     if schedule.guided and kind == "text" and needs.clean_runs and finished is not None and finished >= oldest:
@@ -48,7 +50,10 @@ def _route(schedule: MagiSchedule, step: int, chunk: int, kind: Pass, needs: Reu
 
 
 def plan_step(schedule: MagiSchedule, step: int, running: Collection[int], needs: ReuseNeeds) -> list[Planned]:
-    """Runs for the chunks in `running`, and the clean runs that are due. None is made that nothing uses."""
+    """Return the runs of the chunks in `running`, and the clean runs that are due.
+
+    Runs that nothing uses are left out.
+    """
     weights = {chunk: pass_weights(schedule, step, chunk) for chunk in sorted(running)}
     for chunk, passes in weights.items():
         if passes["text"] and step - schedule.entry(chunk) in needs.unguided_steps:
@@ -61,7 +66,8 @@ def plan_step(schedule: MagiSchedule, step: int, running: Collection[int], needs
     candidates = []
     for kind in order:
         if kind not in ("clean", "clean_text"):
-            candidates += [Planned(_route(schedule, step, c, kind, needs), w[kind]) for c, w in weights.items()]
+            for chunk, passes in weights.items():
+                candidates.append(Planned(_route(schedule, step, chunk, kind, needs), passes[kind]))
         elif finished is not None:
             candidates.append(Planned(schedule.route(finished, kind), 0.0))
 

@@ -17,7 +17,7 @@ def _affine(name: str, module: str, shape: tuple[int, ...], dtype: torch.dtype) 
     yield TensorSpec(f"{name}.bias", shape[:1], dtype, f"{module}.bias")
 
 
-def _outer(shape: DitShape) -> Iterator[TensorSpec]:
+def _outer_tensors(shape: DitShape) -> Iterator[TensorSpec]:
     width, condition, text, side = (
         shape.hidden_size,
         shape.condition_width,
@@ -41,7 +41,7 @@ def _outer(shape: DitShape) -> Iterator[TensorSpec]:
         yield from _affine(name, f"outer.{module}", weight, torch.float32)
 
 
-def _layer(shape: DitShape, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
+def _small_tensors(shape: DitShape, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
     width, head, fp32 = (shape.hidden_size,), (shape.kv_channels,), torch.float32
     yield TensorSpec(
         f"{LAYERS}.{layer}.self_attention.linear_kv_xattn.weight",
@@ -64,6 +64,7 @@ def _layer(shape: DitShape, layer: int, dtype: torch.dtype) -> Iterator[TensorSp
 
 
 def describe(stored: Mapping[str, Stored]) -> str:
+    """Say what a checkpoint with these tensors seems to be, for an error message."""
     if any(name.startswith(f"{LAYERS}.self_attention") for name in stored):
         return "the MAGI-1.1 24B checkpoint, whose stacked layers are packed in a way that is not public"
     if "x_embedder.weight" in stored:
@@ -71,7 +72,12 @@ def describe(stored: Mapping[str, Stored]) -> str:
         width = stored["x_embedder.weight"].shape[0]
         size = {(34, 3072): "the 4.5B", (48, 6144): "the 24B"}.get((layers, width), "a MAGI-1")
         dtypes = {tensor.dtype for tensor in stored.values()}
-        precision = "FP8" if "F8_E4M3" in dtypes else "integer" if dtypes & {"I8", "U8"} else "unquantised"
+        if "F8_E4M3" in dtypes:
+            precision = "FP8"
+        elif dtypes & {"I8", "U8"}:
+            precision = "integer"
+        else:
+            precision = "unquantised"
         return f"{size} DiT with {layers} layers of width {width} and {precision} linears"
     if "decoder.proj_in.weight" in stored:
         return f"a VAE of width {stored['decoder.proj_in.weight'].shape[0]}"
@@ -86,10 +92,10 @@ class MagiLayout(Layout):
         return MagiDiT(self.shape, dtype)
 
     def outer_tensors(self, dtype: torch.dtype) -> Iterator[TensorSpec]:
-        return _outer(self.shape)
+        return _outer_tensors(self.shape)
 
     def small_tensors(self, layer: int, dtype: torch.dtype) -> Iterator[TensorSpec]:
-        return _layer(self.shape, layer, dtype)
+        return _small_tensors(self.shape, layer, dtype)
 
     def linears(self, layer: int) -> Iterator[LinearSpec]:
         shape, outermost = self.shape, layer in (0, self.layers - 1)
@@ -111,7 +117,7 @@ class MagiLayout(Layout):
 
 
 def release_tensors(state: Mapping[str, Tensor], shape: DitShape) -> dict[str, Tensor]:
-    """An unquantised `MagiDiT`'s state under the release's names."""
+    """Return an unquantised `MagiDiT`'s state under the release's names."""
     layout = MagiLayout(shape)
     tensors = {s.name: state[s.parameter] for s in layout.tensors(torch.float32) if s.parameter}
     for fused in layout.fused():

@@ -20,17 +20,17 @@ LATENT_SIZES = (LATENT_CHANNELS, "frames", "rows", "columns")
 
 
 def embedding(outer: StemAndHead) -> Tensor:
-    """[patch values, D]: `StemAndHead.embed_patches` as one matrix."""
+    """Return `StemAndHead.embed_patches` as one matrix, [patch values, D]."""
     return outer.embed_patches(torch.eye(LATENT_CHANNELS * outer.shape.patch_size**2))
 
 
 class ChunkRun:
-    """Adds the inputs to the graph. Call `add_layer` for each layer in turn, and then `finish`."""
+    """The graph of one run. It starts with the inputs: call `add_layer` for each layer in turn, and then `finish`."""
 
     def __init__(self, op: Builder, outer: StemAndHead, distill: bool) -> None:
         self.op, self.outer, self.shape = op, outer, outer.shape
         self.tensors = {"embedding": embedding(outer)}
-        """What the sampler needs beside the graph."""
+        """The tensors that the sampler needs beside the graph."""
         latent = op.input("latent", LATENT_SIZES)
         self.tokens = op.input("tokens", ["tokens"], TensorProto.INT64)
         frames = op("Transpose", latent, perm=[1, 0, 2, 3])
@@ -60,7 +60,7 @@ class ChunkRun:
         return self.op("Cast", x, to=TensorProto.FLOAT)
 
     def _angles(self, first_frame: str) -> str:
-        """[1, tokens, 3 x bands], as in `rotary_table`."""
+        """Return the rotary angles [1, tokens, 3 x bands], as in `rotary_table`."""
         op = self.op
         rows, columns = (op("Shape", self.grid, start=axis, end=axis + 1) for axis in (1, 2))
         per_frame = op("Mul", rows, columns)
@@ -89,7 +89,7 @@ class ChunkRun:
         return op("Add", op("ReduceSum", embedded, [0]), flag)
 
     def _heads(self, x: str, count: int) -> str:
-        """[tokens, count x size] to [1, count, tokens, size]."""
+        """Turn [tokens, count x size] into [1, count, tokens, size]."""
         op = self.op
         return op("Transpose", op("Unsqueeze", op("Reshape", x, [0, count, -1]), [0]), perm=[0, 2, 1, 3])
 
@@ -98,7 +98,7 @@ class ChunkRun:
         return self.op("RotaryEmbedding", self._norm(norm, x), self.cos, self.sin, rotary_embedding_dim=channels)
 
     def _attend(self, *operands: Operand) -> str:
-        """[tokens, interleaved blocks, the block's share of all heads]."""
+        """Return the attention's result as [tokens, interleaved blocks, the block's share of all heads]."""
         op = self.op
         by_token = op("Transpose", op("Attention", *operands), perm=[2, 0, 1, 3])
         return op("Reshape", by_token, [0, INTERLEAVED_BLOCKS, -1])

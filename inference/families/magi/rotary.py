@@ -11,7 +11,7 @@ def _coordinates(count: int, scale: float, device: torch.device) -> Tensor:
 
 
 def rotary_table(bands: Tensor, first_frame: int, grid: tuple[int, int, int]) -> Tensor:
-    """[tokens, 2, head size]: the factors of a channel and of its partner, for a (frames, rows, columns) grid."""
+    """Return the factors [tokens, 2, head size] of a channel and of its partner, for a (frames, rows, columns) grid."""
     frames, rows, columns = grid
     scale = (rows * columns / 256) ** 0.5
     axes = torch.meshgrid(
@@ -27,24 +27,25 @@ def rotary_table(bands: Tensor, first_frame: int, grid: tuple[int, int, int]) ->
 
 
 def partners(x: Tensor) -> Tensor:
-    """In each channel's place, the one that it turns with."""
+    """Return x with each channel replaced by the one that it turns with."""
     eighth = x.shape[-1] // 8
     first, second, rest = x.split([3 * eighth, 3 * eighth, 2 * eighth], dim=-1)
     return torch.cat([second, first, rest], dim=-1)
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """x is [..., tokens, heads, head size] and table [..., tokens, 2, head size]."""
+    """Rotate x [..., tokens, heads, head size] by a table [..., tokens, 2, head size]."""
     own, partner = table.split(1, dim=-2)
     return (x * own).addcmul_(partners(x), partner)
 
 
 def rotate_normalised(x: Tensor, weight: Tensor, bias: Tensor, eps: float, table: Tensor) -> Tensor:
-    """`rotate` of a LayerNorm of x, in the weight's dtype."""
+    """Apply a LayerNorm to x and then `rotate` it, in the weight's dtype."""
     if not torch.compiler.is_compiling():
         return rotate(F.layer_norm(x.to(weight.dtype), weight.shape, weight, bias, eps), table)
     # Partners are taken from the input, so that one kernel does it all. Taken later, they make it store the norm.
     variance, mean = torch.var_mean(x.to(weight.dtype), dim=-1, correction=0, keepdim=True)
-    scale, (own, partner) = (variance + eps).rsqrt(), table.split(1, dim=-2)
+    scale = (variance + eps).rsqrt()
+    own, partner = table.split(1, dim=-2)
     turned = (partners(x) - mean) * scale * partners(weight) + partners(bias)
     return ((x - mean) * scale * weight + bias) * own + turned * partner

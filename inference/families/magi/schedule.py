@@ -40,22 +40,29 @@ class MagiSchedule(Schedule):
 
     @cached_property
     def times(self) -> tuple[float, ...]:
-        """t at each own step, and 1 after the last; fp32 values."""
+        """The time at each own step, and 1 after the last. They are fp32 values."""
         strides = self._strides * 4 if self.steps == UNEVEN_STEPS else (1,) * self.steps
         u = np.array([0, *accumulate(strides)], dtype=np.float32) / np.float32(sum(strides))
         return tuple((u * u / (3 - 2 * u * u)).tolist())
 
     def delta(self, step: int) -> float | None:
-        """The step size that distilled weights are told. Clean runs are told step 0's."""
+        """Return the step size that distilled weights are told. Clean runs are told step 0's."""
         if self.guided:
             return None
-        return 8 / self._strides[step % self.stage_steps % 3] if self.steps == UNEVEN_STEPS else self.steps / 2
+        if self.steps == UNEVEN_STEPS:
+            return 8 / self._strides[step % self.stage_steps % 3]
+        return self.steps / 2
 
     def oldest_seen(self, chunk: int, own: int) -> int:
+        """Return the oldest chunk that a chunk sees at one of its own steps."""
         reaches = self._reaches
-        return max(0, chunk + 1 - reaches[own // (self.steps // len(reaches))]) if reaches else 0
+        if not reaches:
+            return 0
+        steps_per_reach = self.steps // len(reaches)
+        return max(0, chunk + 1 - reaches[own // steps_per_reach])
 
     def oldest_seen_clean(self, chunk: int) -> int:
+        """Return the oldest chunk that a chunk's clean run sees."""
         reach, reaches = self.sampler.clean_chunk_kvrange, self._reaches
         if not reaches and chunk >= self.prefix_chunks:
             return 0
@@ -64,7 +71,7 @@ class MagiSchedule(Schedule):
         return max(0, chunk + 1 - reach)
 
     def oldest_needed(self, step: int) -> int:
-        """The oldest chunk read by any run from `step` on, bar the clean run of a chunk already finished."""
+        """Return the oldest chunk that this step or a later one reads. A finished chunk's clean run may read more."""
         flying = self.in_flight(step)
         needed = [flying.start]
         for chunk in range(flying.start, min(flying.stop + 1, self.chunks)):
@@ -79,15 +86,18 @@ class MagiSchedule(Schedule):
         return Retained(self.oldest_needed(step))
 
     def retained_after(self, step: int) -> Retained:
-        first, finished = self.oldest_needed(step + 1), self.just_finished(step + 1)
-        return Retained(first if finished is None else min(first, self.oldest_seen_clean(finished)))
+        first = self.oldest_needed(step + 1)
+        finished = self.just_finished(step + 1)
+        if finished is not None:
+            first = min(first, self.oldest_seen_clean(finished))
+        return Retained(first)
 
     def route(self, chunk: int, kind: str) -> Route:
-        """Of a clean run."""
+        """Return the route of a clean run."""
         return Route(chunk, kind, history=range(self.oldest_seen_clean(chunk), chunk))
 
     def prefix_plan(self) -> Iterator[tuple[Route, Retained]]:
-        """For the prefix chunks whose K/V anything reads, at first or at second hand."""
+        """Yield the clean runs of only those prefix chunks that a later run reads, directly or through another."""
         needed = first = self.oldest_needed(0)
         while first < self.prefix_chunks and self.oldest_seen_clean(first) < first:
             first = self.oldest_seen_clean(first)

@@ -27,7 +27,7 @@ FLAGS = (
 
 @dataclass
 class SamplerSettings:
-    """Field names are those of MAGI-1's JSON configs."""
+    """The `model.sampler` keys, under the names that MAGI-1's JSON configs give them."""
 
     window_size: int
     chunk_width: int
@@ -108,13 +108,14 @@ class MagiSettings(ModelSettings):
         )
 
     def guided(self, scale: float | None, negative: bool) -> Self:
-        """As in diffusers, a scale of 1 or less turns the guidance off."""
+        """Return these settings under `guidance_scale`. As in diffusers, a scale of 1 or less turns guidance off."""
         if self.distill:
             return super().guided(scale, negative)
-        scales = [old and (old if scale is None else max(float(scale), 1.0)) for old in self.sampler.text_scales]
-        if negative and all(
-            text <= history for text, history in zip(scales, self.sampler.prev_chunk_scales, strict=False)
-        ):
+        scales = list(self.sampler.text_scales)
+        if scale is not None:  # steps that have no text guidance stay without it
+            scales = [max(float(scale), 1.0) if old else old for old in scales]
+        pairs = zip(scales, self.sampler.prev_chunk_scales, strict=False)
+        if negative and all(text <= history for text, history in pairs):
             message = "negative_prompt has little or no effect at so low a guidance_scale. Raise it."
             warnings.warn(message, MagiflowWarning, stacklevel=2)
         return replace(self, sampler=replace(self.sampler, text_scales=scales))
@@ -128,7 +129,11 @@ class MagiSettings(ModelSettings):
 
     @property
     def weights_folder(self) -> str:
-        return self.variant or (FP8_WEIGHTS if self.fp8 else DISTILLED_WEIGHTS if self.distill else BASE_WEIGHTS)
+        if self.variant:
+            return self.variant
+        if self.fp8:
+            return FP8_WEIGHTS
+        return DISTILLED_WEIGHTS if self.distill else BASE_WEIGHTS
 
     @property
     def step_unit(self) -> int:
@@ -144,11 +149,14 @@ class MagiSettings(ModelSettings):
 
     @property
     def weights_kind(self) -> str:
-        """Base or distilled, which the name of an FP8 folder does not tell."""
+        """The folder of the unquantised weights. It tells base from distilled, which an FP8 folder's name does not."""
         return replace(self, fp8=False).weights_folder
 
     def quantised(self, scheme: str) -> tuple[str, dict[str, Any]]:
-        """FP8 is written as the release has it, with the other tensors in bf16."""
+        """Return the folder's name and the keys.
+
+        FP8 is written as the release has it, with the other tensors in bf16.
+        """
         keys = {"fp8": True, "dtype": "bfloat16"} if scheme == "fp8" else {}
         return replace(self, fp8=scheme == "fp8").weights_folder, keys
 

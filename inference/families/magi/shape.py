@@ -12,7 +12,7 @@ PIECE_LATENTS = 3
 
 @dataclass
 class DitShape:
-    """Field names are those of `model_config` in MAGI-1's JSON configs."""
+    """The DiT's sizes, under the names of `model_config` in MAGI-1's JSON configs."""
 
     num_layers: int
     hidden_size: int

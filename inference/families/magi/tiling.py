@@ -28,12 +28,13 @@ STRIDE_LATENTS = 24
 TOKEN_WIDTHS = 12
 """The ViT's peak for a token, in multiples of its width: q, k and v three times over, and the tokens."""
 SPARED_WIDTHS = 15
-"""What compiling spares a token in a layer, in the same unit."""
+"""The memory traffic that compiling spares a token in a layer, in the same unit."""
 
 Network = Callable[[Tensor], Tensor]
 
 
 def _fade(before: Tensor, tile: Tensor, overlap: int, dim: int) -> Tensor:
+    """Return the tile with its start blended into the end of the tile `before` it, along `dim`."""
     extent = min(overlap, before.shape[dim], tile.shape[dim])
     own = (torch.arange(extent, device=tile.device) / extent).reshape(-1, *[1] * (-1 - dim))
     start, rest = tile.split([extent, tile.shape[dim] - extent], dim)
@@ -41,6 +42,10 @@ def _fade(before: Tensor, tile: Tensor, overlap: int, dim: int) -> Tensor:
 
 
 def _stitch(tiles: Sequence[Tensor], columns: int, scale: int, from_blended: bool) -> Tensor:
+    """Blend overlapping tiles, given row by row, into one picture.
+
+    A tile fades in from its neighbours as they were given, or as they have been blended if `from_blended` is set.
+    """
     overlap, stride = (TILE_LATENTS - STRIDE_LATENTS) * scale, STRIDE_LATENTS * scale
     blended: list[Tensor] = []
     neighbours = blended if from_blended else tiles
@@ -55,7 +60,7 @@ def _stitch(tiles: Sequence[Tensor], columns: int, scale: int, from_blended: boo
 
 
 class TiledVAE(VideoCodec):
-    """Local files are checked at once. Weights load at first use, onto the input's device."""
+    """MAGI-1's VAE. Local files are checked at once, and weights load at first use, onto the input's device."""
 
     def __init__(self, path: str, dtype: str = "float32", scale_factor: float = 0.18215, tile_batch: int = 4) -> None:
         require_dtype("model.vae.dtype", dtype)
@@ -85,11 +90,15 @@ class TiledVAE(VideoCodec):
 
     @staticmethod
     def footprint(settings: Settings) -> CodecFootprint:
-        """For a VAE that is not local, the release's is assumed. The two halves differ by a few small layers."""
+        """Return the VAE's bytes and work. One that is not local is taken to be the release's.
+
+        The encoder and the decoder differ only by a few small layers, so they are counted alike.
+        """
         vae: Component = {"dtype": "float32", "tile_batch": 4} | settings.model.vae
         require_dtype("model.vae.dtype", vae["dtype"])
         shape = VaeShape() if is_remote(vae["path"]) else vae_shape(vae_folder(vae["path"]))
-        size, block = getattr(torch, vae["dtype"]).itemsize, (4 + 2 * shape.mlp_ratio) * shape.embed_dim
+        size = getattr(torch, vae["dtype"]).itemsize
+        block = (4 + 2 * shape.mlp_ratio) * shape.embed_dim
         half = int(shape.embed_dim * (shape.depth * (block + 9 + shape.mlp_ratio) + math.prod(shape.grid))) * size
         rows, columns = (
             [min(TILE_LATENTS, side - start) for start in range(0, side, STRIDE_LATENTS)]
@@ -105,10 +114,8 @@ class TiledVAE(VideoCodec):
         tokens = [frames * high * wide for high in rows for wide in columns]
         per_layer = shape.depth * shape.embed_dim * settings.geometry.chunk_frames / frames
         attention = int(4 * per_layer * sum(count**2 for count in tokens))
-        flops, spared = (
-            int(2 * per_layer * block * sum(tokens)) + attention,
-            per_layer * sum(tokens) * SPARED_WIDTHS * size,
-        )
+        flops = int(2 * per_layer * block * sum(tokens)) + attention
+        spared = per_layer * sum(tokens) * SPARED_WIDTHS * size
         return CodecFootprint(half, half, scratch, 0, flops, attention, int(spared))
 
     @property
@@ -130,13 +137,13 @@ class TiledVAE(VideoCodec):
         return shared
 
     def dealing_tiles(self, deal: Callable[..., list[Tensor]]) -> "TiledVAE":
-        """The same weights, with tiles run through `deal(run_tiles, network, tiles)`."""
+        """Return a VAE with the same weights, whose tiles are run through `deal(run_tiles, network, tiles)`."""
         shared = copy.copy(self)
         shared._deal = deal
         return shared
 
     def run_tiles(self, network: Network, tiles: Sequence[Tensor]) -> list[Tensor]:
-        """Each tile's result in fp32. Tiles of one shape go through in batches."""
+        """Return each tile's result in fp32. Tiles of one shape go through in batches."""
         results: dict[int, Tensor] = {}
         for shape in dict.fromkeys(tile.shape for tile in tiles):
             alike = [index for index, tile in enumerate(tiles) if tile.shape == shape]
@@ -170,7 +177,7 @@ class TiledVAE(VideoCodec):
 
     @torch.no_grad()
     def decode_values(self, latents: Tensor) -> Tensor:
-        """[frames, height, width, 3] in about [-1, 1]."""
+        """Return the frames [frames, height, width, 3] as values in about [-1, 1]."""
         decoder = self.network.decoder.to(latents.device)
         if self._runner is not None:
             decoder = with_runner(decoder, self._runner)

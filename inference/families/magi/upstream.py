@@ -36,11 +36,11 @@ FLOWCACHE_KEYS = MappingProxyType(
         "power": (NUMBER, "kv.power"),
     }
 )
-"""What each takes, and our key where the value carries over as it is."""
+"""The kind of value that each of FlowCache's keys takes, and our key if the value carries over as it is."""
 
 
 def read_magi_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The fields of its three sections, together."""
+    """Return the fields of a MAGI-1 config's three sections, together."""
     try:
         config = json.loads(Path(path).read_bytes())
         return {**config["model_config"], **config["runtime_config"], **config["engine_config"]}
@@ -75,7 +75,7 @@ def flags_in(environment: Mapping[str, str]) -> list[str]:
 
 
 def unused_settings(config: Mapping[str, Any]) -> dict[str, str]:
-    """For each setting that is on but does not apply here, a line that says what to use instead."""
+    """Return a line of advice for each setting that is on but does not apply here."""
     several = "For several GPUs, run under torchrun with parallel=context."
     instead = {
         "cp_size": (1, several),
@@ -97,13 +97,13 @@ def _override(key: str, value: Any) -> str:
     return f"{key}={quoted(value) if isinstance(value, str) else json.dumps(value)}"
 
 
-def _folder(location: str, config: Path) -> str:
-    """Upstream reads a relative path from the working folder; failing that, it is looked for around the config."""
+def _find_folder(location: str, config: Path) -> str:
+    """Look for a relative path in the working folder, as upstream does, and then in the folders above the config."""
     candidates = (base / location for base in (Path.cwd(), *config.resolve().parents))
     return str(next((path for path in candidates if path.exists()), location))
 
 
-def _model(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def _model_values(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
     fixed = {"t_patch_size": 1, "xattn_cond_hidden_ratio": 1, "cond_gating_ratio": 1}
     for key, value in (fixed | {"temporal_downsample_factor": TIME_FACTOR}).items():
         require(config.get(key, value) == value, f"{path} has {key}={config.get(key)!r}. Only {value} is supported.")
@@ -118,10 +118,10 @@ def _model(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
         "model.dtype": dtype,
         "model.distill": config["distill"],
         "model.fp8": config["fp8_quant"],
-        "model.weights": _folder(config["load"], path),
-        "model.text_encoder.path": _folder(config["t5_pretrained"], path),
+        "model.weights": _find_folder(config["load"], path),
+        "model.text_encoder.path": _find_folder(config["t5_pretrained"], path),
         "model.text_encoder.device": config["t5_device"],
-        "model.vae.path": _folder(config["vae_pretrained"], path),
+        "model.vae.path": _find_folder(config["vae_pretrained"], path),
         "model.vae.dtype": dtype,
         "model.vae.scale_factor": config["scale_factor"],
         "height": config["video_size_h"],
@@ -134,7 +134,7 @@ def _model(config: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _check_flowcache(flowcache: Mapping[str, Any]) -> None:
-    """A key near one of ours is taken for a slip. Any other is one of FlowCache's that has no effect here."""
+    """Refuse a value of the wrong kind, or a key that seems misspelt. Warn of other keys, which have no effect here."""
     kinds = {int: NUMBER, float: NUMBER, bool: SWITCH, str: NAME}
     for key, value in flowcache.items():
         if key in FLOWCACHE_KEYS:
@@ -147,7 +147,7 @@ def _check_flowcache(flowcache: Mapping[str, Any]) -> None:
         warnings.warn(f"These FlowCache settings are not used: {', '.join(others)}.", MagiflowWarning, stacklevel=2)
 
 
-def _flowcache(flowcache: Mapping[str, Any], window: int) -> list[str]:
+def _flowcache_overrides(flowcache: Mapping[str, Any], window: int) -> list[str]:
     _check_flowcache(flowcache)
 
     def carried(group: str) -> list[str]:
@@ -172,13 +172,16 @@ def magi_overrides(
     flags: Sequence[str] = (),
     flowcache: Mapping[str, Any] | None = None,
 ) -> list[str]:
+    """Return the overrides that stand for a MAGI-1 config, its caption flags and FlowCache's settings."""
     config = read_magi_config(path)
     try:
-        values = _model(config, Path(path))
+        values = _model_values(config, Path(path))
     except KeyError as error:
         raise InputError(f"{path} has no field {error}. Add it, as in MAGI-1's own configs.") from error
     values["model.flags"] = list(flags)
     if special_tokens is not None or not flags:
         values["model.special_tokens"] = special_tokens and os.fspath(special_tokens)
     overrides = ["model=magi_4.5b_base", *(_override(key, value) for key, value in values.items())]
-    return overrides + (_flowcache(flowcache, config["window_size"]) if flowcache is not None else [])
+    if flowcache is not None:
+        overrides += _flowcache_overrides(flowcache, config["window_size"])
+    return overrides

@@ -98,7 +98,7 @@ class Trunk(nn.Module):
         self.norm = nn.LayerNorm(shape.embed_dim, EPS)
 
     def transform(self, x: Tensor) -> Tensor:
-        """[batch, frames, rows, columns, width] to the same shape."""
+        """Take tokens [batch, frames, rows, columns, width] through the blocks. The shape stays the same."""
         learned = self.pos_embed[:, 1:].mT.unflatten(2, self.shape.grid)
         positions = F.interpolate(learned.float(), x.shape[1:4], mode="trilinear", align_corners=False)
         first = (self.cls_token + self.pos_embed[:, :1]).expand(len(x), 1, -1)
@@ -126,7 +126,7 @@ class Encoder(Trunk):
         self.last_layer = Linear(shape.embed_dim, shape.z_chans * (2 if shape.double_z else 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Pixels in [-1, 1], [batch, 3, frames, height, width], to the mean of the unscaled latents."""
+        """Turn pixels in [-1, 1], [batch, 3, frames, height, width], into the mean of the unscaled latents."""
         moments = self.last_layer(self.transform(self.patch_embed(pixels)))
         return moments[..., : self.shape.z_chans].movedim(-1, 1)
 
@@ -142,7 +142,7 @@ class Decoder(Trunk):
         self.last_layer = nn.Conv3d(values // volume, 3, 3, padding=1)
 
     def forward(self, latents: Tensor) -> Tensor:
-        """Unscaled latents [batch, channels, frames, rows, columns] to pixels in about [-1, 1]."""
+        """Turn unscaled latents [batch, channels, frames, rows, columns] into pixels in about [-1, 1]."""
         x = self.final_norm(self.final_proj(self.transform(self.proj_in(latents.movedim(1, -1)))))
         t, h, w = self.shape.patch
         return self.last_layer(rearrange(x, "b T H W (t h w c) -> b c (T t) (H h) (W w)", t=t, h=h, w=w))

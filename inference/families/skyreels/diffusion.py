@@ -57,9 +57,8 @@ class SkyReelsDiffusion(Diffusion):
         """Return this step's noise for the block at a place in the overlap. Both passes get the same."""
         noise, given, frames = self.inputs.noise, self.inputs.renoise, self.sampler.block_frames
         if given is None:
-            draw = torch.from_numpy(
-                np.random.default_rng([noise.seed, step, place, 1]).standard_normal(noise.shape, "f4")
-            )
+            generator = np.random.default_rng([noise.seed, step, place, 1])
+            draw = torch.from_numpy(generator.standard_normal(noise.shape, np.float32))
         else:
             draw = given[step, 0].narrow(1, place * frames, frames)
         return draw.to(noise.device, torch.float32, non_blocking=draw.is_cpu)

@@ -13,7 +13,7 @@ from inference.families.skyreels.solver import noise_levels
 PASSES = ("text", "null")
 """The pass of each lane: with the prompt, and with the negative prompt."""
 SHOWN = ("shown_text", "shown_null")
-"""The same for a finished block that is run again at each step, since the overlap that it sees has fresh noise."""
+"""The pass of each lane for a finished block that is run again at each step, since the overlap has fresh noise."""
 
 
 class Segment(NamedTuple):

@@ -1,4 +1,4 @@
-"""What `magiflow check` runs for causal Wan: a small random LongLive, against its authors' own pipeline's result."""
+"""The case that `magiflow check` runs for causal Wan: a small random LongLive, against its authors' own result."""
 
 from types import MappingProxyType
 
@@ -12,7 +12,7 @@ TOLERANCES = MappingProxyType({"float32": 1e-3, "bfloat16": 0.03, "fp8": 0.1, "i
 
 
 def stored_cases() -> list[CheckCase]:
-    """Eight blocks, with the LoRA, the window, the sinks and two changes of prompt."""
+    """Return one case of eight blocks, with the LoRA, the window, the sinks and two changes of prompt."""
     stored = load_file(bundled("assets") / FOLDER / "tensors.safetensors")
     frames, rows, columns = stored["noise"].shape[2:]
     overrides = (

@@ -86,7 +86,8 @@ class WanDiffusion(Diffusion):
 
     def finish(self, chunk: int, latent: Tensor) -> None:
         wanted = self.schedule.next_refreshed(chunk)
-        self._finished = {block: kept for block, kept in (self._finished | {chunk: latent}).items() if block in wanted}
+        finished = self._finished | {chunk: latent}
+        self._finished = {block: kept for block, kept in finished.items() if block in wanted}
 
     def state(self) -> dict[str, Any]:
         return {"finished": self._finished}

@@ -42,7 +42,8 @@ def _generator(header: Header, key: str) -> Entries:
     models = models_in(header.entries, "patch_embedding.weight")
     if not models:
         raise wrong_file(header, "model.weights", "a Wan 2.1 text-to-video transformer, in a layout of docs/wan.md")
-    for wanted in (key, *GENERATORS) if key in GENERATORS else (key,):
+    accepted_keys = (key, *GENERATORS) if key in GENERATORS else (key,)
+    for wanted in accepted_keys:
         for prefix, entries in models.items():
             if prefix.startswith(f"{wanted}."):
                 return entries

@@ -27,7 +27,7 @@ from inference.support.vocabulary import warn_of_unknown_words, words_of
 
 @dataclass(frozen=True)
 class WanCost(Cost):
-    """A plain layer, with cross-attention over the padded prompt."""
+    """The cost of a plain layer, plus cross-attention over the padded prompt."""
 
     @property
     def weights_after_attention(self) -> int:
@@ -37,7 +37,10 @@ class WanCost(Cost):
         return self.geometry.text_rows
 
     def layer_bytes(self, tokens: int, runs: int, attention: float, linear: Callable[[int], int]) -> float:
-        """Each term stands for a tensor of the uncompiled code. Only a refresh is longer than a slab."""
+        """Return the most bytes of a layer's temporaries.
+
+        Each term stands for a tensor of the uncompiled code. Only a refresh is longer than a slab.
+        """
         g = self.geometry
         slab, row = min(tokens, g.chunk_tokens), g.width * g.itemsize
         attending = 3 * slab * row + attention

@@ -1,4 +1,4 @@
-"""Where each of causal Wan's files is found. A location is a file, or a folder that has it, locally or on the hub.
+"""Finds each of causal Wan's files. A location is a file, or a folder that has it, locally or on the hub.
 
 Importing this does not load torch.
 """

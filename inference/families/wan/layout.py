@@ -15,7 +15,7 @@ def _affine(name: str, module: str, shape: tuple[int, ...], dtype: torch.dtype) 
 
 
 class WanLayout(Layout):
-    """The prompt's K and V linears run once a prompt, so they are not among those that are quantised."""
+    """Wan's tensors. The prompt's K and V linears run once a prompt, so they are not quantised."""
 
     def __init__(self, shape: WanShape) -> None:
         self.shape, self.layers = shape, shape.num_layers

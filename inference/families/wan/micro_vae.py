@@ -48,7 +48,7 @@ class Encoder(nn.Module):
 
 
 class Autoencoder(nn.Module):
-    """Its latents have a mean near 0 and a deviation near 1, so the transformer takes them as they are."""
+    """The encoder and the decoder. Their latents are already near a mean of 0 and a deviation of 1."""
 
     def __init__(self) -> None:
         super().__init__()

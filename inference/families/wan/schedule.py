@@ -1,4 +1,4 @@
-"""Which frames each block sees, and what a change of prompt refreshes. A block is the engine's chunk."""
+"""Wan's schedule says which frames each block sees, and what a new prompt refreshes. A block is the engine's chunk."""
 
 import math
 from bisect import bisect_right
@@ -14,7 +14,7 @@ from inference.families.wan.settings import WanSampler
 
 @dataclass(frozen=True, kw_only=True)
 class WanSchedule(Schedule):
-    """One block at a time. Its first step also carries the clean run of the block before, or the refresh."""
+    """This schedule makes one block at a time. Its first step also carries the previous clean run, or the refresh."""
 
     sampler: WanSampler
     steerable: bool = False
@@ -80,14 +80,16 @@ class WanSchedule(Schedule):
 
     @property
     def _recent_frames(self) -> int | None:
-        """The window without its sinks, or None if blocks see everything."""
+        """The number of frames in the window without its sinks, or None if blocks see everything."""
         window = self.sampler.window_frames
         return None if window is None or self.sees_all else window - self.sampler.sink_frames
 
     @property
     def reach(self) -> int | None:
         recent, block = self._recent_frames, self.sampler.block_frames
-        return None if recent is None else math.ceil(recent / block) + math.ceil(self.sampler.sink_frames / block)
+        if recent is None:
+            return None
+        return math.ceil(recent / block) + math.ceil(self.sampler.sink_frames / block)
 
     def _blocks(self, frames: range) -> range:
         block = self.sampler.block_frames
@@ -98,7 +100,8 @@ class WanSchedule(Schedule):
         sampler, end = self.sampler, switch * self.sampler.block_frames
         if sampler.window_frames is None or end <= sampler.window_frames:
             return range(end)
-        return range(end - sampler.window_frames + sampler.global_sink * sampler.sink_frames, end)
+        lasting_sinks = sampler.sink_frames if sampler.global_sink else 0
+        return range(end - sampler.window_frames + lasting_sinks, end)
 
     def next_refreshed(self, chunk: int) -> range:
         """Return the blocks that the first refresh after this block can cover."""
@@ -116,7 +119,7 @@ class WanSchedule(Schedule):
             first = self.refreshed(switch).start
         return range(first, first + self.sampler.sink_frames)
 
-    def _seen(self, chunk: int) -> tuple[range, range]:
+    def _window_frames(self, chunk: int) -> tuple[range, range]:
         """Return the sinks and the recent frames that a block sees under a window. Neither has a frame of the other."""
         assert self._recent_frames is not None
         start, sinks = chunk * self.sampler.block_frames, self._sinks(chunk)
@@ -124,19 +127,23 @@ class WanSchedule(Schedule):
         return range(sinks.start, min(sinks.stop, start)), range(min(recent, start), start)
 
     def route(self, chunk: int, kind: str) -> Route:
-        return Route(chunk, kind, range(chunk), frames=None if self._recent_frames is None else self._seen(chunk))
+        frames = None if self._recent_frames is None else self._window_frames(chunk)
+        return Route(chunk, kind, range(chunk), frames=frames)
 
-    def _storing(self, chunk: int) -> Route:
+    def _storing_route(self, chunk: int) -> Route:
         """Return the run that writes a finished block's K/V."""
         if chunk + 1 not in self.switches:
             return self.route(chunk, "clean")
         span, sampler = self.refreshed(chunk + 1), self.sampler
-        seen = range(span.start if self.sees_all else min(span.start, sampler.global_sink * sampler.sink_frames))
+        seen = range(span.start)
+        if not self.sees_all:
+            lasting_sinks = sampler.sink_frames if sampler.global_sink else 0
+            seen = seen[:lasting_sinks]
         return Route(chunk, "refresh", self._blocks(seen), frames=(seen,), span=span)
 
     def _after_finishing(self, block: int, needs: ReuseNeeds, retained: Retained) -> Route | None:
         """Return the run that the next block's first step makes for a finished block, if anything reads its K/V."""
-        route = self._storing(block)
+        route = self._storing_route(block)
         if route.span is None:
             is_wanted = needs.clean_runs and not self.refines and block in retained
             return route if is_wanted else None
@@ -158,14 +165,14 @@ class WanSchedule(Schedule):
         return planned
 
     def prefix_plan(self) -> Iterator[tuple[Route, Retained]]:
-        return ((self._storing(chunk), self._read_from(chunk + 1)) for chunk in range(self.prefix_chunks))
+        return ((self._storing_route(chunk), self._retained_from(chunk + 1)) for chunk in range(self.prefix_chunks))
 
-    def _read_from(self, chunk: int) -> Retained:
+    def _retained_from(self, chunk: int) -> Retained:
         """Return the blocks that this block and later ones read, and those that a refresh may make the sinks."""
         sampler = self.sampler
         if self._recent_frames is None:
             return Retained()
-        first = self._seen(chunk)[1].start // sampler.block_frames
+        first = self._window_frames(chunk)[1].start // sampler.block_frames
         if sampler.sink_frames and not sampler.global_sink:
             # A refined block is stored before the next one begins, and that one may yet get a new prompt.
             is_undecided = self.refines and self.steerable
@@ -175,17 +182,18 @@ class WanSchedule(Schedule):
         return Retained(first, self._blocks(self._sinks(chunk)), average)
 
     def retained(self, step: int) -> Retained:
-        return self._read_from(self._block_at(step) + self._stores_early(step))
+        return self._retained_from(self._block_at(step) + self._stores_early(step))
 
     def retained_after(self, step: int) -> Retained:
-        """A block's clean run is still to come after its last step, and reads what the block did."""
+        """Return what this step retains, since a block's clean run is still to come and reads what the block did."""
         return self.retained(step)
 
     def stages(self) -> Iterator[tuple[int, int]]:
         total, margin = self.chunks - self.prefix_chunks, (self.reach or 0) + 2
         events = (0, *(switch - self.prefix_chunks for switch in self.switches))
         near = {stage for event in events for stage in range(max(0, event - margin), min(total, event + margin))}
-        return ((stage, after - stage) for stage, after in pairwise(sorted(near | {total - 1, total})))
+        walked = sorted(near | {total - 1, total})
+        return ((stage, after - stage) for stage, after in pairwise(walked))
 
     def stretches(self) -> Iterator[tuple[range, int]]:
         for stage, repeats in self.stages():

@@ -32,7 +32,7 @@ class WanSampler:
 
     block_frames: int
     window_frames: int | None
-    """What a block sees, with the sinks and itself; None for everything."""
+    """The number of frames that a block sees, the sinks and its own included, or None for all."""
     sink_frames: int
     global_sink: bool
     """Whether the sinks outlive a change of prompt."""
@@ -114,7 +114,7 @@ class WanBasedSettings(ModelSettings):
     lora: str | None
     lora_alpha: float | None
     layers: int | None = None
-    """In place of the config's, for timing a few layers on random weights."""
+    """A number of layers to use in place of the config's, for timing a few on random weights."""
 
     @property
     def block_frames(self) -> int:
@@ -168,7 +168,7 @@ class WanBasedSettings(ModelSettings):
 
 @dataclass(kw_only=True)
 class WanSettings(WanBasedSettings):
-    """Self-Forcing, Causal Forcing or LongLive."""
+    """The `model` keys of Self-Forcing, Causal Forcing and LongLive."""
 
     implementation = "inference.families.wan.family.Wan"
 
@@ -182,8 +182,10 @@ class WanSettings(WanBasedSettings):
     @classmethod
     def implied(cls, config: Any) -> dict[str, Any]:
         steps = config.model.sampler.steps
+        if config.num_inference_steps is not None:
+            return {}
         count = len(steps) if isinstance(steps, Sized) else 0
-        return {"num_inference_steps": max(1, count)} if config.num_inference_steps is None else {}
+        return {"num_inference_steps": max(1, count)}
 
     @property
     def block_frames(self) -> int:

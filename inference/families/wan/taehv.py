@@ -15,7 +15,7 @@ from inference.kernels.products import convolution_dtype
 RELEASED_WIDTHS = (256, 128, 64, 64)
 """The decoder's channels at an eighth, a quarter, half and all of the picture's size."""
 GROWTHS = (1, 2, 2)
-"""How many frames each of the three stages makes of one."""
+"""The number of frames that each of the three stages makes of one."""
 BLOCKS_PER_STAGE = 3
 LATENT_CHANNELS = 16
 LEADING_FRAMES = 3
@@ -97,7 +97,7 @@ class TinyDecoder(nn.ModuleList):
 
 @dataclass
 class TinyStream:
-    """Call it with one video's latents [channels, frames, rows, columns] in turn, for bytes [frames, H, W, 3]."""
+    """A stream that turns one video's latents [channels, frames, rows, columns] into bytes, piece by piece."""
 
     decoder: TinyDecoder
     tile_batch: int = 1

@@ -40,7 +40,7 @@ EMBEDDED_TOKENIZER = "spiece_model"
 """ComfyUI's repacks keep the tokenizer as a tensor of bytes under this name."""
 
 
-def _in_transformers(name: str) -> str:
+def _name_in_transformers(name: str) -> str:
     module, _, last = name.rpartition(".")
     for pattern, renamed in RENAMES:
         if found := re.fullmatch(pattern, module):
@@ -103,7 +103,9 @@ class UMT5Encoder(CachedEncoder):
         if len(models) != 1:
             raise wrong_file(header, files.TEXT_KEY, f"umT5's encoder, such as {files.OWN_UMT5}")
         models[0].pop(EMBEDDED_TOKENIZER, None)
-        entries = encoder_entries({_in_transformers(name): entry for name, entry in with_scales(models[0]).items()})
+        entries = encoder_entries(
+            {_name_in_transformers(name): entry for name, entry in with_scales(models[0]).items()}
+        )
         return _config_of(folder, entries), EntrySource(folder, header.paths, entries)
 
     def _tokenizer_folder(self) -> Path:
