@@ -1,4 +1,4 @@
-"""What magiflow raises and warns about when the cause lies in what the user asked for."""
+"""The errors and warnings whose cause lies in what the user asked for."""
 
 import warnings
 

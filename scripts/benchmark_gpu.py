@@ -31,7 +31,7 @@ class Timed(NamedTuple):
     denoising: float
     decoding: float
     flops: int
-    """Of the steps that ran."""
+    """The FLOPs of the steps that ran."""
     whole_flops: int
     peak_bytes: int
 

@@ -1,4 +1,4 @@
-"""What each KV method and each packing costs on nano: recall, and PSNR against the unpacked kv=full.
+"""Measure the loss of each KV method and each packing on nano: recall, and PSNR against the unpacked kv=full.
 
 python -m scripts.kv_quality methods --picture docs/images/kv_kept.png
 python -m scripts.kv_quality bits
@@ -69,7 +69,7 @@ class PlainlyRounded(Full):
 
 
 def _videos(pipe: Pipeline, count: int) -> list[Output]:
-    """From captions that neither tuning nor fitting used."""
+    """Make so many videos, from captions that neither tuning nor fitting used."""
     captions = np.random.default_rng(0).permutation(moving_captions()[::2])[:count]
     return [pipe(str(caption), seed=seed) for seed, caption in enumerate(captions)]
 

@@ -1,4 +1,4 @@
-"""What cuts cost: one layer's at the 4.5B's real size, and nano's time for each chunk over a long video.
+"""Time the cuts: one layer's at the 4.5B's real size, and nano's time for each chunk over a long video.
 
 python -m scripts.kv_speed cut
 python -m scripts.kv_speed flat

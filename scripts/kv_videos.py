@@ -1,4 +1,4 @@
-"""What each KV method costs on ordinary videos, which need no long memory: PSNR against kv=full.
+"""Measure the loss of each KV method on ordinary videos, which need no long memory: PSNR against kv=full.
 
 python -m scripts.kv_videos methods|bits [--pairs 24] [--method "OVERRIDE ..."] [OVERRIDE ...]
 """

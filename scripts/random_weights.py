@@ -30,7 +30,7 @@ FP8_INPUT_SCALE = 8 / FP8_MAX
 
 
 def _uniform(shape: tuple[int, ...], bound: float, rng: np.random.Generator) -> Tensor:
-    """From random 16-bit integers, which are several times quicker to draw than floats."""
+    """Draw uniform values from random 16-bit integers, which are several times quicker to draw than floats."""
     return torch.from_numpy(rng.integers(-(2**15), 2**15, shape, np.int16)) * (bound / 2**15)
 
 

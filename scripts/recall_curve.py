@@ -47,7 +47,10 @@ class Point(NamedTuple):
 
 
 def point(kib: float, shares: list[float]) -> Point:
-    """With Wilson's 95% interval. A clip is one trial however many shapes it has, which errs on the wide side."""
+    """Return the mean recall with Wilson's 95% interval.
+
+    A clip is one trial however many shapes it has, which errs on the wide side.
+    """
     return Point(kib, fmean(shares), *binomtest(round(sum(shares)), len(shares)).proportion_ci(method="wilson"))
 
 
@@ -86,7 +89,7 @@ class SharedPrefix:
 
 
 def outputs(pipe: Pipeline, clips: Sequence[Clip], settings: Sequence[str]) -> Iterator[list[Output]]:
-    """For each clip, what each setting draws next. A setting is KV overrides, with spaces between them."""
+    """Yield what each setting draws after each clip. A setting is KV overrides, with spaces between them."""
     denoiser = SharedPrefix(pipe.denoiser)
     variants = [pipe.variant(*setting.split(), denoiser=denoiser) for setting in settings]
     for clip in clips:

@@ -46,7 +46,7 @@ CPU = torch.device("cpu")
 
 
 def anonymous_bytes(pid: int | str = "self") -> int:
-    """What the system cannot page out to a file of its own."""
+    """Return the bytes of a process that the system cannot page out to a file of their own."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
 

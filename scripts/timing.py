@@ -1,4 +1,4 @@
-"""What the benchmarks share: clocks, tables, a pipeline with random weights, and the best matrix product."""
+"""The tools that the benchmarks share: clocks, tables, a pipeline with random weights, and the best matrix product."""
 
 import argparse
 import tempfile
@@ -41,7 +41,7 @@ def add_timer(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def random_pipeline(overrides: Sequence[str]) -> Iterator[Pipeline]:
-    """Its weights are in a temporary folder, and are loaded as a checkpoint's would be."""
+    """Yield a pipeline whose random weights are in a temporary folder, and are loaded as a checkpoint's would be."""
     with tempfile.TemporaryDirectory() as folder:
         weights = write_random_weights(compose(overrides).model, Path(folder))
         yield inference.load(*overrides, *weights, "progress=false")

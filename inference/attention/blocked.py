@@ -26,7 +26,7 @@ def _parts(length: int, size: int) -> list[slice]:
 
 
 def _logits(queries: Tensor, blocks: Sequence[HeadKV], rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
-    """In base 2, for each stretch of keys, with its values. Each overwrites the one before."""
+    """Yield the logits in base 2 of each stretch of keys, with its values. Each overwrites the one before."""
     some, scale = queries[rows].contiguous(), LOG2_E * queries.shape[1] ** -0.5
     scratch = some.new_empty(len(some) * BLOCK_KEYS)
     for keys, values, bias in blocks:
@@ -39,7 +39,7 @@ def _logits(queries: Tensor, blocks: Sequence[HeadKV], rows: slice) -> Iterator[
 
 
 def _sums(queries: Tensor, blocks: Sequence[HeadKV], rows: slice, peak: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Of the weighted values and of the weights, in fp32, with the logits less `peak`."""
+    """Return the sums of the weighted values and of the weights, in fp32, with `peak` taken from the logits."""
     total = torch.zeros(queries[rows].shape, dtype=torch.float32, device=queries.device)
     mass = total.new_zeros(len(total), 1)
     for logits, values in _logits(queries, blocks, rows):

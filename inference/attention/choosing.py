@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def kernel_name(attention: object, device: torch.device, dtype: str) -> str:
-    """What computes a long run's self-attention, for a bug report. On a GPU, PyTorch is asked which kernel it picks."""
+    """Name the kernel of a long run's self-attention, for a bug report. On a GPU, PyTorch is asked which it picks."""
     if not (isinstance(attention, Auto) or attention is sdpa_attention):
         return getattr(attention, "__name__", type(attention).__name__)
     narrow = dtype == "bfloat16"

@@ -106,7 +106,7 @@ def widened_attention(queries: Tensor, blocks: Sequence[KV]) -> Tensor:
 
 
 def batched_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """For [batch, heads, tokens, size] each, in a dtype that the device's fused kernel is quick in."""
+    """Attend over tensors [batch, heads, tokens, size], in a dtype in which the device's fused kernel is quick."""
     if queries.dtype != torch.bfloat16 or multiplies_bf16(queries.device):
         return F.scaled_dot_product_attention(queries, keys, values)
     dtype = torch.float32 if queries.is_cpu else torch.float16

@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 def cuda_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, generation: int) -> Part:
-    """By a fused kernel of a GPU of that major compute capability."""
+    """Compute one part of an attention with a fused kernel, on a GPU of this major compute capability."""
     dtype, aten = queries.dtype, torch.ops.aten
     flash = generation >= AMPERE and dtype != torch.float32 and torch.backends.cuda.is_flash_attention_available()
     if flash and bias is None:
@@ -37,7 +37,7 @@ def cuda_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
 
 
 def blocked_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Part:
-    """By plain matrix products, for a CPU with bf16 units."""
+    """Compute one part of an attention with plain matrix products, for a CPU with bf16 units."""
     part = Part(queries.new_empty(queries.shape), queries.new_empty(queries.shape[:3], dtype=torch.float32))
     for head in product(range(queries.shape[0]), range(queries.shape[1])):
         seen = (keys[head], values[head], None if bias is None else bias[head])

@@ -12,7 +12,7 @@ from inference.errors import require
 from inference.kernels.products import AMPERE
 
 LEAST_VERSION = "2.1.1"
-"""What diffusers' dispatcher asks for."""
+"""The oldest version of SageAttention that diffusers' dispatcher accepts."""
 
 
 class SageAttention(AttentionBackend):

@@ -24,7 +24,7 @@ GATHERED_VALUES = 1 << 22
 GATHERED_VALUES_ON_GPU = 1 << 26
 """Tiles of queries go together while the keys gathered for them have no more values than this."""
 LARGE_TILE = 32
-"""From this size on, eight times as many queries share a choice, so that gathering is cheap beside the products."""
+"""Tiles this large let eight times as many queries share a choice, so that gathering is cheap beside the products."""
 
 
 class Tiles(NamedTuple):
@@ -106,7 +106,7 @@ class Sparse:
         return auto_attention(queries, blocks)
 
     def tile_sizes(self, geometry: Geometry, queries: int) -> tuple[int, int]:
-        """Of queries, as equal as can be; and of keys."""
+        """Return the size of a tile of queries, which splits them as equally as it can, and that of a tile of keys."""
         tile = self.tile or min(64, max(2, 1 << geometry.chunk_tokens.bit_length() >> 6))
         most = tile * (8 if tile >= LARGE_TILE else 1)
         return math.ceil(queries / math.ceil(queries / most)), tile
@@ -126,7 +126,7 @@ class Sparse:
         return np.where(kept < tiles, sparse, queries * np.add(own, others))
 
     def scratch_bytes(self, geometry: Geometry, seen_bytes: float, on_gpu: bool) -> float:
-        """For `plan`: the joined K/V and their sorted copy, the sorted queries and their results, and a gather."""
+        """Return the bytes of the joined K/V and their sorted copy, the sorted queries and results, and a gather."""
         queries = geometry.heads * geometry.chunk_tokens * geometry.head_size * (geometry.itemsize if on_gpu else FP32)
         most = 2 * (GATHERED_VALUES_ON_GPU if on_gpu else GATHERED_VALUES) * geometry.itemsize
         one = self.keep * seen_bytes * geometry.heads / geometry.kv_heads

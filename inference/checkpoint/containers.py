@@ -29,7 +29,7 @@ DEEPEST_NESTING = 4
 
 @dataclass(frozen=True)
 class Header:
-    """What a checkpoint holds. Tensors in nested dictionaries are named by their keys, joined with dots."""
+    """The list of a checkpoint's tensors. Those in nested dictionaries are named by their keys, joined with dots."""
 
     file: Path
     paths: list[Path]

@@ -1,4 +1,4 @@
-"""What has been downloaded, as the hub's cache shows it. Nothing here uses the network."""
+"""Finds downloaded files in the hub's cache. Nothing here uses the network."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ def storage(files: HubFiles) -> Path:
 
 
 def known_commit(files: HubFiles) -> str | None:
-    """What the revision stood for when it was last fetched."""
+    """Return the commit that the revision stood for when it was last fetched."""
     if re.fullmatch("[0-9a-f]{40}", files.revision):
         return files.revision
     ref = storage(files) / "refs" / files.revision

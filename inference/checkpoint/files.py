@@ -64,7 +64,7 @@ class TensorFiles:
         return mapped if _usable(mapped, dtype) else self.borrow(name, dtype)
 
     def borrow(self, name: str, dtype: torch.dtype) -> Tensor:
-        """As `read`, through a mapping of the tensor's bytes alone, which ends when the view is dropped.
+        """Return a tensor as `read` does, through a mapping of its bytes alone, which ends when the view is dropped.
 
         Reading them into a buffer would do as well, but for the holes that it leaves in the heap: 0.7 GB for the 4.5B.
         """

@@ -21,7 +21,7 @@ from inference.errors import InputError, require
 
 HOLDERS = "state_dict|generator|generator_ema|base_model|model|module|diffusion_model|transformer|unet|pipe|dit"
 PREFIXES = rf"^(({HOLDERS})\.|lora_unet_+|lora_transformer_|lycoris_)*"
-"""What trainers put before a module's name."""
+"""The prefixes that trainers put before a module's name."""
 ENDINGS = MappingProxyType(
     {
         "down": r"lora_A(\.[\w-]+)?\.weight|lora_A|lora[._]down\.weight",
@@ -33,12 +33,12 @@ ENDINGS = MappingProxyType(
         "table_change": "diff_m",
     }
 )
-"""What follows a module's name in each kind of tensor. The last three are differences that are stored whole."""
+"""The suffix of a module's name in each kind of tensor. The last three are differences that are stored whole."""
 
 
 @dataclass(frozen=True)
 class Change:
-    """What a LoRA adds to one tensor: `scale` times `up`, multiplied by `down` if there is one."""
+    """A LoRA's change to one tensor: it adds `scale` times `up`, multiplied by `down` if there is one."""
 
     scale: float
     up: Entry

@@ -9,7 +9,7 @@ from inference.checkpoint.entries import Entries, Entry
 from inference.errors import require
 
 WRAPPERS = r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\."
-"""What FSDP, activation checkpointing and `torch.compile` put anywhere in a name."""
+"""The parts that FSDP, activation checkpointing and `torch.compile` put anywhere in a name."""
 SCALED_MARKER = "scaled_fp8"
 WEIGHT_SCALES = ("scale_weight", "weight_scale")
 KERNEL_HINTS = ("scale_input", "input_scale", "comfy_quant")

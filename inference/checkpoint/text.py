@@ -1,4 +1,4 @@
-"""What the families' T5 encoders share: one is loaded only while a prompt that is not in the cache needs it."""
+"""The base of the families' T5 encoders. One is loaded only while a prompt that is not in the cache needs it."""
 
 import gc
 import hashlib

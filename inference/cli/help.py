@@ -1,4 +1,4 @@
-"""What `--help` shows below a command's options."""
+"""The text that `--help` shows below a command's options."""
 
 import re
 from pathlib import Path

@@ -43,7 +43,7 @@ def _check(args: argparse.Namespace, settings: Settings) -> None:
 
 
 def settings_from(overrides: Sequence[str], command: str) -> Settings:
-    """For a command that takes `generate`'s overrides, and no prompt."""
+    """Return the settings for a command that takes `generate`'s overrides, and no prompt."""
     from inference.config.compose import compose
 
     for override in overrides:

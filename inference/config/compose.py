@@ -1,4 +1,4 @@
-"""From Hydra's overrides to typed settings, and from a component's settings to the object."""
+"""Turns Hydra's overrides into typed settings, and a component's settings into its object."""
 
 import copy
 import difflib

@@ -40,7 +40,7 @@ def _presets() -> list[str]:
 
 @dataclass(frozen=True)
 class Typed:
-    """What is known of the overrides with which a video was made. The model's choice is left out."""
+    """The overrides with which a video was made, as far as they are known. The model's choice is left out."""
 
     choices: tuple[str, ...]
     """The preset, and the choices among built-in configs, in their order."""

@@ -16,7 +16,7 @@ MOVED_TARGETS = MappingProxyType(
 )
 
 EARLIER_PLANS = MappingProxyType({"balanced2": "balanced", "fast2": "fast"})
-"""What the presets that name these plans named before."""
+"""The plan that each of these replaced, in the presets of an earlier release."""
 
 
 def upgraded(config: Any) -> Any:

@@ -57,7 +57,7 @@ def expanded(settings: Settings, input_size: tuple[int, int] | None = None) -> S
 
 
 def chosen(settings: Settings) -> list[str]:
-    """What `size` and `seconds` came to, for the user."""
+    """Return notes that tell the user what `size` and `seconds` came to."""
     notes = [] if settings.size is None else [f"size={settings.size} is {settings.width}x{settings.height}"]
     if settings.seconds is not None:
         notes.append(f"seconds={settings.seconds:g} is {settings.num_frames} frames at {settings.fps:g} fps")

@@ -21,13 +21,13 @@ from inference.engine.pipeline import Pipeline
 from inference.errors import require, require_choice, require_whole
 
 AGES = 8
-"""Of the chunks attended to, from 0 for the run's own. The last also stands for all older ones."""
+"""The number of ages that are told apart, from 0 for the run's own chunk. The last also stands for all older ones."""
 SHOWN_FRAMES = 8
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionMap:
-    """What `record_attention` gives. A notebook draws it."""
+    """The result of `record_attention`. A notebook draws it."""
 
     by_age: NDArray[np.float32] = field(repr=False)
     """[layers, heads, steps, ages]: the share of attention that went to the chunk so many before the run's own, as a
@@ -36,7 +36,7 @@ class AttentionMap:
     """[layers, heads, latent frames, token rows, token columns]: the chosen token's attention, as a mean over steps,
     for the frames of its chunk and of up to 7 before it."""
     token: tuple[int, int, int]
-    """Its place in `of_token`."""
+    """The chosen token's place in `of_token`."""
     backdrops: NDArray[np.uint8] = field(repr=False)
     """[latent frames, height, width, 3]: a picture for each frame of `of_token`; grey for a continued clip's."""
 

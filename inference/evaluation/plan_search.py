@@ -113,7 +113,7 @@ def cheapest_sparse(
 
 
 def layer_shares(pipe: Pipeline, prompts: Sequence[str], first_seed: int) -> list[float]:
-    """For `kv.allocation`: the share of each layer's attention that goes to other chunks."""
+    """Return the share of each layer's attention that goes to other chunks, for use as `kv.allocation`."""
     maps = (record_attention(pipe, prompt, seed=seed).by_age for seed, prompt in enumerate(prompts, first_seed))
     own = np.nanmean([by_age[..., 0] for by_age in maps], axis=(0, 2, 3))
     return [round(1 - float(share), 3) for share in own]

@@ -1,4 +1,4 @@
-"""From a checkpoint to an exported folder, with one layer in memory at a time."""
+"""Writes an exported folder from a checkpoint, with one layer in memory at a time."""
 
 import shutil
 import tempfile

@@ -33,7 +33,7 @@ def convolution_dtype(wanted: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def equal_parts(length: int, most: float) -> list[slice]:
-    """As few as will do, and as equal as can be."""
+    """Split a length into as few parts of at most `most` as will do, and make them as equal as can be."""
     size = math.ceil(length / math.ceil(length / max(1, most)))
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
@@ -80,7 +80,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def results_of(fused: nn.Module, x: Tensor, widths: list[int]) -> Sequence[Tensor]:
-    """Of each of some fused linears. A module that computes them `apart` is spared joining them."""
+    """Return the result of each of some fused linears. A module that computes them `apart` is spared joining them."""
     apart = getattr(fused, "apart", None)
     return fused(x).split(widths, dim=-1) if apart is None else apart(x)
 

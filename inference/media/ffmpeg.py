@@ -39,7 +39,7 @@ def run(arguments: Sequence[str], failure: str, data: bytes = b"") -> bytes:
 
 
 def describe(arguments: Sequence[str]) -> str:
-    """What ffmpeg says of its input, whether or not it succeeds."""
+    """Return what ffmpeg says of its input, whether or not it succeeds."""
     verbose = command(["-hide_banner", "-loglevel", "info", *arguments])
     return subprocess.run(verbose, capture_output=True, start_new_session=True).stderr.decode(errors="replace")
 

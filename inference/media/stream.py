@@ -1,4 +1,4 @@
-"""What a file's picture is, and decoding it to the RGB that a player shows."""
+"""Describes a file's picture, and decodes it to the RGB that a player shows."""
 
 import re
 import subprocess

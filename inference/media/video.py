@@ -191,7 +191,7 @@ def _list_packets(stream: Stream, seek: Sequence[str]) -> list[_Packet]:
 
 
 def _shown(packets: Sequence[_Packet]) -> list[_Packet]:
-    """In display order, without the frames that a trimmed clip keeps only to decode others."""
+    """Return the packets in display order, without those that a trimmed clip keeps only to decode others."""
     return sorted((p for p in packets if not p.flags & _DISCARD), key=lambda p: p.start)
 
 

@@ -295,7 +295,7 @@ def _free_partial_path(path: Path) -> Path:
 
 
 def _without_header(mp4: bytes) -> bytes:
-    """From the first fragment on. An mp4 is a row of boxes, each led by its size and its type."""
+    """Return an mp4 from its first fragment on. An mp4 is a row of boxes, each led by its size and its type."""
     offset = 0
     while mp4[offset + 4 : offset + 8] in (b"ftyp", b"moov"):
         offset += int.from_bytes(mp4[offset : offset + 4], "big")

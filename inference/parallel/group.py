@@ -42,7 +42,7 @@ class Group:
         return [flat.view(shape) for flat, shape in zip(received.split(sizes), shapes, strict=True)]
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum the tensor over all the ranks, in place."""
         self._call(dist.all_reduce, tensor)
         return tensor
 

@@ -38,7 +38,7 @@ class OneProcess:
         return choice
 
     def least(self, number: int) -> int:
-        """Of the ranks' numbers. It returns only once every rank has called it."""
+        """Return the least of the ranks' numbers, once every rank has called this."""
         return number
 
     def share_text_encoder(self, text_encoder: TextEncoder) -> TextEncoder:

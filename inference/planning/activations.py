@@ -13,7 +13,7 @@ from inference.quant.blocks import CPU_PRODUCT_VALUES, GPU_VALUES
 from inference.quant.formats import format_for
 
 PACKING_COPIES = 3
-"""Of one chunk's K/V, for the fp32 forms that packing goes through."""
+"""The number of copies of one chunk's K/V that packing makes, in its fp32 forms."""
 
 
 def head_share(job: Job) -> float:

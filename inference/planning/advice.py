@@ -63,7 +63,7 @@ def _native(job: Job) -> Job:
 
 
 def changes(job: Job, work: Work) -> Iterator[Change]:
-    """Those that can apply. A choice of group comes before the keys inside it, as Hydra needs."""
+    """Yield the changes that can apply. A choice of group comes before the keys inside it, as Hydra needs."""
     settings, model = job.settings, job.settings.model
     if job.kv.sees_all and job.kv.budget is None:
         yield Change("kv=native", _native, same_runs=False)

@@ -12,7 +12,7 @@ class Card(NamedTuple):
 
     name: str
     gibibytes: float
-    """As the driver reports it, which with ECC is less than it is sold as."""
+    """The card's memory as the driver reports it, which with ECC is less than it is sold as."""
     capability: tuple[int, int]
     fp32: float
     half: float

@@ -1,4 +1,4 @@
-"""What a generation holds, on the GPU and in host memory, and when."""
+"""Estimates the memory that a generation holds at each stage, on the GPU and on the host."""
 
 from dataclasses import dataclass
 
@@ -40,7 +40,7 @@ class Memory:
     activations: int
     decoding: int
     moved: int
-    """From host to GPU at each step that makes a run."""
+    """The bytes that move from the host to the GPU at each step that makes a run."""
     gpu: int
     """The peak of tensors on the GPU; 0 for a run on the CPU."""
     host: int
@@ -48,7 +48,7 @@ class Memory:
 
 
 def usable(card_bytes: float) -> float:
-    """What a card has left for tensors."""
+    """Return the bytes that a card has left for tensors."""
     return UNFRAGMENTED_SHARE * card_bytes - CUDA_CONTEXT_BYTES
 
 

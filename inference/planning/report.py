@@ -127,7 +127,11 @@ def title(job: Job) -> str:
 
 
 def describe(replan: Replan, machine: Machine | None, card: Card | None = None) -> str:
-    """With a machine, it also says whether the job fits, and what would make it. With its card, how long it takes."""
+    """Describe a job's work and memory.
+
+    Given a machine, this also says whether the job fits, and what would make it. Given a card, it says how long the job
+    takes.
+    """
     job = replan(())
     work = count_work(job)
     memory = estimate_memory(job, work)

@@ -16,12 +16,12 @@ from inference.planning.work import Work, count_first_chunk, count_work
 from inference.quant.formats import format_for
 
 PRODUCT_SHARE, ATTENTION_SHARE, TRAFFIC_SHARE = 0.7, 0.55, 0.75
-"""Of a data sheet's rates. These are assumptions, not measurements."""
+"""The shares of a data sheet's rates that are reached. These are assumptions, not measurements."""
 TRAFFIC = MappingProxyType({None: (5.0, 1.7), "fp8": (8.6, 1.6), "int8": (18.1, 2.2), "int4": (8.2, 2.0)})
 """A layer's bytes outside products and attention, eager and compiled, over those of its linears' inputs and outputs.
 By `scripts/benchmark_traffic.py`."""
 THROUGH_FP16 = 7.5
-"""What converting adds to that on a card without bf16, where nothing is compiled."""
+"""The amount that converting adds to that ratio on a card without bf16, where nothing is compiled."""
 HOST_SECONDS = 0.0007
 """An allowance for the host's time to launch one run of one layer. `scripts/benchmark_host.py` measures it."""
 WIDENED_FP8 = 1.0
@@ -34,12 +34,12 @@ class Rates(NamedTuple):
     linears: float
     attention: float
     decoder: float
-    """Of the VAE's products."""
+    """The FLOP/s of the VAE's products."""
     token_seconds: float
     link: float = inf
-    """From host memory."""
+    """The bytes a second that can be fetched from host memory."""
     decoder_seconds: float = 0
-    """What decoding a chunk spends besides."""
+    """The seconds that decoding a chunk spends outside its products."""
     host_seconds: float = 0
     """The time that the host takes to launch one run of one layer on a GPU."""
 
@@ -107,7 +107,7 @@ def estimate_pace(job: Job, rates: Rates) -> Pace:
 
 
 def _linear_bytes(job: Job) -> int:
-    """What a token's inputs to all the large linears, and their outputs, come to."""
+    """Return the bytes of a token's inputs to all the large linears, and of their outputs."""
     layout, geometry = job.settings.family.layout, job.settings.geometry
     fused = layout.fused([0]) if layout else ()
     values = sum(parts[0].inputs + sum(part.outputs for part in parts) for parts in fused)

@@ -39,7 +39,7 @@ def text_encoder_stays_mapped(settings: Settings) -> bool:
 
 
 def mapped_dit_bytes(settings: Settings) -> int:
-    """What stays a view of the released files in host memory: the tensors that are not joined or converted."""
+    """Return the bytes that stay views of the released files in host memory: tensors not joined or converted."""
     family, model, scheme = settings.family, settings.model, format_for(settings)
     if family.layout is None or family.released_dtype != model.dtype:
         return 0

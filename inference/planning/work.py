@@ -31,7 +31,7 @@ class Work:
     shared_runs: int = 0
     """Runs whose K/V live for one layer."""
     seen_chunks: float = 0
-    """By one run, its own included."""
+    """The most chunks that one run sees, its own included."""
     tokens_read: int = 0
     """The tokens of history that one head reads in one run."""
     residual_runs: float = 0
@@ -55,7 +55,7 @@ class _Walk:
         self.work = Work(runs_exact=None not in self.choices and not self.skips_layers)
 
     def _history_tokens(self, kv: KVCompressor, route: Route, repeats: int) -> NDArray[np.int64]:
-        """What the run sees of finished chunks, in each of so many stages."""
+        """Return the tokens of finished chunks that the run sees, in each of so many stages."""
         schedule = self.schedule
         chunks = len(route.history) + np.arange(repeats) * (not route.blind and schedule.reach is None)
         late = (chunks - max(schedule.prefix_chunks, schedule.chunks - schedule.window)).clip(min=0)
@@ -67,7 +67,7 @@ class _Walk:
         )
 
     def _pairs(self, route: Route, tokens: int, whole: bool, repeats: int) -> int:
-        """Of self-attention, in all the layers that attend."""
+        """Return self-attention's pairs of a query and a key, in all the layers that attend."""
         geometry, pairs = self.geometry, []
         for kv in self.layers:
             neighbours = len(route.neighbours) * geometry.chunk_tokens

@@ -66,7 +66,7 @@ def _spanning_grid(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fitted_grid(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """In turn, round to the grid and fit the grid to those codes by weighted least squares. No turn adds error."""
+    """Round to the grid, and fit the grid to those codes by weighted least squares, in turns. No turn adds error."""
     scale, zero = _spanning_grid(groups)
     share = importance / importance.sum(-1, keepdim=True)
     mean = (groups * share).sum(-1, keepdim=True)

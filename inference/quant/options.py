@@ -64,7 +64,7 @@ def calibration_prompts(settings: Settings) -> list[str]:
 
 
 def calibration_settings(settings: Settings) -> Settings:
-    """Those of a calibration clip, which owe nothing to the size and steps of the video that is asked for."""
+    """Return a calibration clip's settings, which do not depend on the size and steps of the video asked for."""
     options, geometry = quant_options(settings), settings.geometry
     side = options.size or settings.model.trained_size or CALIBRATION_SIZE
     return replace(

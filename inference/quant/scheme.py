@@ -1,4 +1,4 @@
-"""What the schemes share: the statistics that calibration gives them, and SmoothQuant's scaling."""
+"""The parts that the schemes share: the statistics that calibration gives them, and SmoothQuant's scaling."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -15,7 +15,7 @@ QUIETEST = 1e-2
 
 
 class InputStatistics(NamedTuple):
-    """Of a linear's input, over all the calibration tokens."""
+    """The statistics of a linear's input, over all the calibration tokens."""
 
     peak: Tensor
     """Each channel's largest magnitude."""

@@ -47,7 +47,7 @@ def stored_format(files: TensorSource, settings: Settings) -> Scheme | None:
 
 
 def _shards(reader: DitReader, scheme: Scheme, pack: Packer) -> Iterator[dict[str, Tensor]]:
-    """What is outside the layers, then each layer."""
+    """Yield the tensors that are outside the layers, and then those of each layer."""
     layout = reader.layout
     yield {s.name: reader.files.borrow(s.name, s.dtype) for s in layout.outer_tensors(reader.dtype)}
     for layer in range(layout.layers):

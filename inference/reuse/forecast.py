@@ -20,7 +20,7 @@ class Forecast(ReusePolicy):
     plan: str | Plan = "balanced"
     damping: float = 0.75
     guidance_every: int = 1
-    """With guidance, one run in so many of a stage takes all the passes. The others take the prompt's alone."""
+    """One guided run in so many of a stage takes all the passes. The others take the prompt's alone."""
 
     def __post_init__(self) -> None:
         valid = isinstance(self.damping, int | float) and 0 <= self.damping <= 1

@@ -9,7 +9,7 @@ from inference.core.schedule import Clock
 from inference.errors import require
 
 Plan = Sequence[int | Sequence[int]]
-"""For each stage, a count of runs or the steps that run, counted from the stage's start."""
+"""A plan gives each stage a count of runs, or the steps that run, counted from the stage's start."""
 
 Offsets = tuple[tuple[int, ...], ...]
 
@@ -32,9 +32,10 @@ SIXTEENTHS = MappingProxyType(
         ("turbo", True): ((0,), (0, 8), (0, 8), (0, 8, 14)),
     }
 )
-"""By name and whether there is guidance: where runs fall, in sixteenths of a stage, at any step count.
+"""The named plans, with and without guidance. They say where runs fall, in sixteenths of a stage, at any step count.
 
-Tuned on micro and nano_base. Records and resume states hold only a plan's name, so a released plan never changes.
+They were tuned on micro and nano_base. Records and resume states hold only a plan's name, so a released plan never
+changes.
 """
 
 RUNS_BY_TRAVEL = MappingProxyType({"balanced2": 6, "balanced": 6, "fast2": 4, "fast": 4, "turbo": 2})

@@ -28,11 +28,11 @@ class Window:
     is_last_step: bool
     clock: Clock
     embed: Callable[[Tensor], Tensor]
-    """From a latent to its tokens [tokens, width] as they enter the first layer."""
+    """This turns a latent into its tokens [tokens, width] as they enter the first layer."""
     patch_size: int
     """A token's side, in latent pixels."""
     notes: Notes
-    """For what belongs to no single chunk."""
+    """The policy keeps here what belongs to no single chunk."""
     tally: Tally = field(default_factory=Tally)
 
 
@@ -42,7 +42,7 @@ class Probe:
 
     flight: Flight
     kind: str
-    """Its guidance pass: "text", "null" or "alone"."""
+    """The run's guidance pass: "text", "null" or "alone"."""
     residual: Tensor
     """[tokens, width]: what the layers so far have added to their input."""
     before: Tensor

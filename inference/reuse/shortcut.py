@@ -1,4 +1,4 @@
-"""What a run keeps, in its chunk's notes, so that a later one can skip layers."""
+"""A run keeps its layers' residual in its chunk's notes, so that a later run can skip those layers."""
 
 from dataclasses import dataclass
 

@@ -1,1 +1,1 @@
-"""What `magiflow check` does: describe the machine, repeat stored results, and time a layer."""
+"""`magiflow check` describes the machine, repeats stored results, and times a layer."""

@@ -1,4 +1,4 @@
-"""What a bug report needs to know of the machine, and whether a job's files and memory fit it."""
+"""Describes the machine for a bug report, and says whether a job's files and memory fit it."""
 
 import platform
 import shutil

@@ -29,7 +29,7 @@ FASTER = (("vae=tiny",), ("preset=realtime",), ("preset=realtime", "vae=tiny"), 
 
 
 def fusions_for(job: Job, device: torch.device) -> tuple[tuple[Fusion | None, Fusion | None], str]:
-    """What compiles the DiT and the decoder, if this job's would be compiled, and that in words."""
+    """Return the runners that would compile this job's DiT and decoder, and a description of them in words."""
     settings, wanted = job.settings, (fuses_dit(job), fuses_decoder(job))
     strict = settings.compile is True
     if not any(wanted) or not (strict or device.type == "cuda"):

@@ -40,7 +40,7 @@ class Result(NamedTuple):
     """‖got - expected‖ / ‖expected‖."""
     tolerance: float
     failure: str = ""
-    """What was raised instead."""
+    """The error that was raised in place of a result, if there was one."""
 
     @property
     def right(self) -> bool:
@@ -65,12 +65,12 @@ def attention_inputs(g: Geometry, tokens: int, blocks: int, device: torch.device
 
 
 def _loss(settings: Settings) -> float:
-    """What a lossy attention declares as its `tolerance`."""
+    """Return the `tolerance` that a lossy attention declares."""
     return adapt(instantiate(settings.attention), AttentionBackend).tolerance
 
 
 def attention_result(settings: Settings, device: torch.device) -> Result:
-    """With the model's own heads, and two blocks of K/V."""
+    """Check the chosen attention, with the model's own heads and two blocks of K/V."""
     geometry, attention = settings.geometry, instantiate(settings.attention)
     queries, blocks = attention_inputs(geometry, min(geometry.chunk_tokens, MOST_QUERIES), 2, device)
     rows = torch.linspace(0, queries.shape[1] - 1, COMPARED_QUERIES).long()

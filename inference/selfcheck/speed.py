@@ -40,7 +40,7 @@ SIDE_STEP = 16
 class Speed(NamedTuple):
     rates: Rates
     tokens: int
-    """Of the chunk that was timed."""
+    """The number of tokens in the chunk that was timed."""
     run_seconds: float
     """One run of the layer."""
 
@@ -111,7 +111,7 @@ def _attention_rate(job: Job, watch: _Stopwatch) -> float:
 
 
 def _decoder_rate(settings: Settings, watch: _Stopwatch) -> float:
-    """That of a plain product in the VAE's dtype."""
+    """Return the FLOP/s of a plain product in the VAE's dtype."""
     rows, width, dtype = min(4096, 2 * settings.chunk_tokens), 1024, settings.model.vae.get("dtype", "float32")
     x, weight = (torch.randn(size, width).to(watch.device, getattr(torch, dtype)) for size in (rows, 4 * width))
     return 2 * rows * weight.numel() / watch.mean(lambda: linear(x, weight))

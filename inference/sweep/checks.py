@@ -1,4 +1,4 @@
-"""What is refused before any weights load, beyond what composing refuses."""
+"""The checks that a sweep makes before any weights load, beyond those of composing."""
 
 import hashlib
 import os
@@ -68,7 +68,7 @@ def check_entries(entries: Sequence[Entry], cases: Sequence[Case], runs_here: bo
 
 
 def _fingerprint(location: str) -> str:
-    """Of each weights file's size and last bytes, so that it takes no time at any size."""
+    """Return a hash of each weights file's size and last bytes, which is quick at any size."""
     builtin = location.startswith(BUILTIN)
     root = bundled("assets") / location.removeprefix(BUILTIN) if builtin else Path(location).expanduser()
     digest = hashlib.sha256()

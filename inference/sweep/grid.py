@@ -1,4 +1,4 @@
-"""From the command line's overrides to checked settings and their references."""
+"""Turns the command line's overrides into checked settings and their references."""
 
 import contextlib
 import itertools
@@ -49,7 +49,7 @@ def _parse(arguments: Sequence[str]) -> list[Override]:
 
 
 def _count(override: Override, limit: int) -> int:
-    """Its values, counted no further than just over the limit."""
+    """Count an override's values, but no further than just over the limit."""
     if not override.is_sweep_override():
         return 1
     require(

@@ -33,7 +33,7 @@ def shown_overrides(entry: Json) -> list[str]:
 
 
 def shared_overrides(entries: Sequence[Json]) -> list[str]:
-    """Those of every reference, which every other entry has too or replaces. None of them is lossy."""
+    """Return the overrides of every reference that every other entry has too, or replaces. None of them is lossy."""
     references = [entry["overrides"] for entry in entries if entry["role"] == "reference"]
     keys = set.intersection(*(set(map(key_of, entry["overrides"])) for entry in entries))
     lossy = lossy_groups(entries[0]["overrides"])
@@ -42,7 +42,10 @@ def shared_overrides(entries: Sequence[Json]) -> list[str]:
 
 
 def labels_of(entries: Sequence[Json]) -> dict[str, str]:
-    """By id: the overrides that are not shared. No two have the same label and the same reference."""
+    """Return each entry's label by its id. A label is the overrides that are not shared.
+
+    No two entries have both the same label and the same reference.
+    """
     shared = shared_overrides(entries)
     labels, seen = {}, Counter[tuple[str, str]]()
     for entry in entries:
@@ -156,7 +159,7 @@ def paired(rows: "pd.DataFrame", others: "pd.DataFrame", column: str) -> "pd.Dat
 
 
 def ratio(rows: "pd.DataFrame", others: "pd.DataFrame", column: str) -> float:
-    """Of the column's means, over the prompts and seeds that both have."""
+    """Return the ratio of the column's means, over the prompts and seeds that both have."""
     own, other = paired(rows, others, column)[["own", "other"]].sum()
     return float(own / other) if other else math.inf if own else math.nan
 

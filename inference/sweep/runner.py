@@ -165,7 +165,7 @@ class Sweep:
         return self.folder.lacks(entry, case, self._columns)
 
     def _jobs(self, entries: Iterable[Entry]) -> list[Job]:
-        """Those that share weights are together, in the order of their first."""
+        """Return the entries' jobs. Those that share weights are together, in the order of their first."""
         by_weights: dict[str, list[Job]] = {}
         for entry in entries:
             by_seed: dict[int, list[Case]] = {}

@@ -1,4 +1,4 @@
-"""What a sweep is made of: settings, the cases that each is run on, and the reference that it is held to."""
+"""The parts of a sweep: settings, the cases that each is run on, and the reference that it is held to."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ REALTIME = "preset=realtime"
 REALTIME_KEYS = tuple(
     f"model.sampler.{key}" for key in ("steps", "first_steps", "refine", "window_frames", "sink_frames")
 )
-"""That preset is made of these keys of the model's sampler. Beside it, they are its settings and so are lossy."""
+"""The sampler's keys that make up `preset=realtime`. Beside that preset they count as its settings, and so as lossy."""
 
 
 def digest(*values: object) -> str:
@@ -64,7 +64,7 @@ class Setting:
     overrides: tuple[str, ...]
     settings: Settings
     stored_id: str | None = None
-    """What the folder calls it, if another release put it there."""
+    """The id that the folder has for it, if another release put it there."""
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -173,7 +173,7 @@ class Case:
 
     @property
     def files(self) -> dict[str, str]:
-        """By the name of the call's argument."""
+        """The case's image or video file, under the name of the call's argument."""
         return {name: path for name, path in (("image", self.image), ("video", self.video)) if path}
 
     def empty_result(self) -> dict[str, Any]:

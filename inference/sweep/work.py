@@ -1,4 +1,4 @@
-"""What the planner says of a sweep's videos before they are made."""
+"""The planner's estimates for a sweep's videos, before they are made."""
 
 import shutil
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from inference.sweep.setting import Entry
 from inference.sweep.units import engineering
 
 MP4_SHARE = 0.1
-"""Of the raw frames' bytes, for a detailed picture at the quality that is written."""
+"""An mp4's share of the raw frames' bytes, for a detailed picture at the quality that is written."""
 
 
 def planned_flops(settings: Settings) -> float:
-    """Of one video from text. What a method skips by looking at the video is counted as done."""
+    """Return the FLOPs of one video from text. Work that a method skips by looking at the video is counted as done."""
     job = Job(settings, instantiate(settings.reuse), instantiate(settings.kv), settings.chunks_from(0))
     return count_work(job).flops
 
 
 def step_counts(settings: Settings) -> Sequence[int]:
-    """Those that the model accepts, rising to its own."""
+    """Return the step counts that the model accepts, rising to its own."""
     unit = settings.model.step_unit
     return range(unit, settings.num_inference_steps + 1, unit)
 

@@ -11,7 +11,7 @@ from inference.errors import InputError
 class World(NamedTuple):
     following: Callable[[np.ndarray, str], float | None]
     recall_clip: Callable[[int], Any]
-    """From a clip's number, an object with the call's `arguments`, and `recalled(frames)`."""
+    """This turns a clip's number into an object with the call's `arguments`, and `recalled(frames)`."""
     recall_overrides: tuple[str, ...]
     recall_caption: str
 

@@ -39,7 +39,7 @@ class Stream:
 
 @dataclass
 class Card:
-    """What PyTorch reports of a GPU. The limits are an RTX 4090's."""
+    """A GPU's properties, as PyTorch reports them. The limits are an RTX 4090's."""
 
     capability: int
     total_memory: int = 80 << 30

@@ -46,7 +46,7 @@ class Lowered(BaseException):
 
 
 def _moved(node: Any, graph: GraphLowering) -> int:
-    """What a kernel stores, and what it loads of other kernels' results. Of a buffer, only the slices that it takes."""
+    """Return the bytes that a kernel stores, and those that it loads of other kernels' results, slice by slice."""
     if node.is_extern():
         return int(node.get_read_write_buffers_sizes())
     hint, slices = graph.sizevars.optimization_hint, defaultdict[str, dict[int, int]](dict)

@@ -1,4 +1,4 @@
-"""What each operator does on the pretended GPU: the bytes that it moves, and whether the host would wait for it."""
+"""Watches each operator on the pretended GPU: the bytes that it moves, and whether the host would wait for it."""
 
 import traceback
 from collections import Counter
@@ -24,7 +24,7 @@ def _place() -> str:
 
 
 def _nbytes(tensor: Tensor) -> int:
-    """What is broadcast counts once."""
+    """Return a tensor's bytes, counting a broadcast axis once."""
     count = tensor.element_size()
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         count *= size if stride else 1

@@ -1,4 +1,4 @@
-"""As much of the Hugging Face hub as a download uses, on loopback. Files are made as they are sent."""
+"""The part of the Hugging Face hub that a download uses, on loopback. Files are made as they are sent."""
 
 import hashlib
 import json
@@ -129,7 +129,7 @@ class Hub(ThreadingHTTPServer):
         self.commits: dict[str, dict[str, Served]] = {}
         self.refs: dict[str, str] = {}
         self.drops: dict[str, int] = {}
-        """For some files, the byte at which the connection is cut, once."""
+        """The byte at which the connection is cut, once, for each file that is named here."""
         self.fetched: list[tuple[str, int]] = []
         """Each file that was asked for, and from which byte."""
         self.requests = 0

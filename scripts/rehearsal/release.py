@@ -43,7 +43,7 @@ def _specs(module: torch.nn.Module) -> list[TensorSpec]:
 
 
 def _safetensors(specs: Sequence[TensorSpec]) -> Served:
-    """As the library orders them: the widest dtype first."""
+    """Return a safetensors file of these tensors, ordered as the library orders them: the widest dtype first."""
     specs, header, start = sorted(specs, key=lambda spec: (-spec.dtype.itemsize, spec.name)), {}, 0
     for spec in specs:
         offsets, start = [start, start + spec.nbytes], start + spec.nbytes
@@ -89,7 +89,7 @@ def vae_files(shape: VaeShape) -> dict[str, Served]:
 
 
 def _t5_files(sizes: Mapping[str, Any]) -> dict[str, Served]:
-    """With nano's tokenizer, and the release's stray inner folder."""
+    """Return T5's files, with nano's tokenizer and the release's stray inner folder."""
     config = T5Config(**sizes)
     with torch.device("meta"):
         specs = _specs(T5EncoderModel(config))
@@ -100,7 +100,7 @@ def _t5_files(sizes: Mapping[str, Any]) -> dict[str, Served]:
 
 
 def release_files(settings: Settings, t5: Mapping[str, Any], vae: VaeShape) -> dict[str, Served]:
-    """By their paths in the repository."""
+    """Return the release's files, by their paths in the repository."""
     family, model = settings.family, settings.model
     assert family.layout is not None
     dit = dict(

@@ -1,4 +1,4 @@
-"""What training nano's VAE and micro's have in common."""
+"""The parts that the training of nano's VAE and of micro's share."""
 
 from torch import Tensor
 

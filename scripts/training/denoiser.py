@@ -1,4 +1,4 @@
-"""What training nano's DiT and micro's have in common: the shape, the first weights, the conditions and the loop."""
+"""The parts that nano's and micro's DiT training share: the shape, the first weights, the conditions and the loop."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ FAST_WAVES = 32
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-    """With heads grouped into rows. On a CPU, this trains several times faster than fused attention."""
+    """Attend with heads grouped into rows. On a CPU, this trains several times faster than fused attention."""
     return ((q @ k.mT).float() * q.shape[-1] ** -0.5 + bias).softmax(-1).to(v.dtype) @ v
 
 

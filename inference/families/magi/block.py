@@ -64,7 +64,7 @@ class Project(Fusable):
         self.q_norm, self.qx_norm, self.k_norm = (Norm(shape.kv_channels, shape) for _ in range(3))
 
     def compute(self, x: Tensor, rotary: Tensor) -> Sequence[Tensor]:
-        """Turn x [runs, tokens, D] into q, k, v and the caption's queries [runs, heads, tokens, size], and their input."""
+        """Return q, k, v, the caption's queries and their input. All but the last are [runs, heads, tokens, size]."""
         return _by_slabs(self._project, x, rotary)
 
     def _project(self, x: Tensor, rotary: Tensor) -> Sequence[Tensor]:
@@ -129,7 +129,7 @@ class Update(Fusable):
         return F.silu(gate) * value
 
     def compute(self, x: Tensor, seen: Tensor, cross: Tensor, condition: Tensor) -> Tensor:
-        """Return the layer's output. x and both attention results are [runs, tokens, width], condition [runs, width]."""
+        """Return the layer's output. `condition` is [runs, width], and the others are [runs, tokens, width]."""
         gates = self.gates(F.silu(condition.to(x.dtype))).tanh().float()[:, None]
         return _by_slabs(partial(self._update, *gates.chunk(2, dim=-1)), x, seen, cross)[0]
 

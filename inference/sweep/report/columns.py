@@ -46,7 +46,7 @@ class Column:
         return format(value, "+" * signed + self.spec).replace("-", "−")
 
     def amount(self, value: float) -> str:
-        """With its unit, for a sentence."""
+        """Return a value with its unit, for use in a sentence."""
         return f"{self.number(value)} {'' if self.is_large else self.unit}".strip()
 
 

@@ -35,7 +35,7 @@ def _point_name(items: list[str]) -> str:
 
 
 def _curves(rows: list[Row]) -> list[Curve]:
-    """Of one method. Where several keys vary, a curve follows the one with the most values."""
+    """Return one method's curves. Where several keys vary, a curve follows the one with the most values."""
     values = Counter(key_of(item) for item in {item for row in rows for item in row["setting"].split()})
     along, count = min(values.items(), key=lambda each: (-each[1], each[0]))
     if rows[0]["role"] == "fewer steps":

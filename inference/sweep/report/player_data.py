@@ -1,4 +1,4 @@
-"""What the page's player is told of each setting and each video."""
+"""The data that the page's player is given on each setting and each video."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -61,7 +61,7 @@ def verdict_of(row: Row, metric: Column) -> str:
 
 @dataclass(frozen=True)
 class Choice:
-    """What `magiflow report` was asked to show. What is left out is chosen from the data."""
+    """The things that `magiflow report` was asked to show. Any that are left out are chosen from the data."""
 
     metric: str | None = None
     costs: Sequence[str] = ()
@@ -73,7 +73,7 @@ class Choice:
 class Section:
     results: pd.DataFrame
     entries: dict[str, Json]
-    """By label."""
+    """Each setting's entry, by its label."""
     choice: Choice
 
     @property
@@ -87,7 +87,7 @@ class Section:
 
     @property
     def standard(self) -> str:
-        """What sentences call the setting that the others are held to."""
+        """The name that sentences give to the setting that the others are held to."""
         return "the reference" if self.compares else "the defaults"
 
     def chooses_reads(self, label: str) -> bool:
@@ -135,7 +135,7 @@ class Section:
 
     @cached_property
     def costs(self) -> list[Column]:
-        """Those that are plotted: what the settings set out to save, and latency."""
+        """The costs that are plotted: those that the settings set out to save, and latency."""
         means = self.results.groupby("setting")[["flops", "kv_bytes_peak"]].mean()
         varies = means.max() > VARIES * means.min()
         kv = varies["kv_bytes_peak"] and any(is_under(key, ["kv"]) for key in self.results)
@@ -229,7 +229,7 @@ def is_unbeaten(row: Row, rows: Sequence[Row], metric: Column, cost: Column) -> 
 
 
 def _chosen(results: pd.DataFrame, patterns: Sequence[str]) -> pd.DataFrame:
-    """With their references and baselines."""
+    """Return the rows of the settings that match the patterns, with their references and baselines."""
     labels, wanted = list(results["setting"].unique()), []
     for pattern in patterns:
         found = [pattern] if pattern in labels else fnmatch.filter(labels, pattern)

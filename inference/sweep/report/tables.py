@@ -42,7 +42,7 @@ def _gain(row: Row, metric: Column) -> str:
 
 
 def _cost(rows: Sequence[Row], column: Column) -> list[str]:
-    """Its heading and cells, all in one unit."""
+    """Return a cost column's heading and cells, all in one unit."""
     values = [row[column.name] for row in rows]
     if not column.is_large:
         times = "×" * (column is SPEED_UP)
@@ -113,7 +113,7 @@ def _latex_character(character: str) -> str:
 
 
 def _latex(text: str, own: str = "–−↑↓×") -> str:
-    """What plain pdflatex has no glyph for is given as its code point."""
+    """Escape text for LaTeX. A character for which plain pdflatex has no glyph is given as its code point."""
     return "".join(each.translate(_MATH) if each in own else _latex_character(each) for each in text)
 
 

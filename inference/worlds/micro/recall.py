@@ -32,7 +32,7 @@ class RecallClip:
         return {"prompt": scene.caption, "video": prefix, "num_frames": CHUNK_FRAMES, "seed": self.number}
 
     def each_recalled(self, frames: Frames) -> list[bool]:
-        """For each shape, whether its quarter of the frame shows its colour and its form. Guessing gets 1 in 18."""
+        """Return whether each shape's quarter of the frame shows its colour and its form. Guessing gets 1 in 18."""
         half, right = SIZE // 2, []
         for thing in self.scene.things:
             top, left = thing.y // half * half, thing.x // half * half

@@ -155,7 +155,7 @@ class ReturnScene(Scene):
 
     @property
     def caption(self) -> str:
-        """Of the way back."""
+        """The caption of the camera's way back."""
         return caption(self.pan)
 
     def travelled(self, frames: NDArray[np.integer]) -> NDArray[np.integer]:

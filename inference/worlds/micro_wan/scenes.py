@@ -34,7 +34,7 @@ Numbers = NDArray[np.integer]
 
 @dataclass(frozen=True)
 class Clip:
-    """What is where in each frame. The arrays begin with the `STILL_FRAMES`."""
+    """The places of all things in each frame. The arrays begin with the `STILL_FRAMES`."""
 
     ground: Ground
     camera: Numbers
@@ -83,7 +83,7 @@ def _camera_path(rng: np.random.Generator, pans: list[str]) -> Numbers:
 
 @dataclass(frozen=True)
 class Action:
-    """What one caption asks for."""
+    """The action that one caption asks for."""
 
     pan: str
     look: int

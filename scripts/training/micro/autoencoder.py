@@ -83,12 +83,12 @@ class Tokeniser:
         return torch.from_numpy(patches).float() @ self.matrix - 127.5 * self.matrix.sum(0)
 
     def __call__(self, frames: Frames) -> Tensor:
-        """As the DiT's outputs are laid out: [chunks, tokens, 64 values]."""
+        """Return the frames' latents in the layout of the DiT's outputs: [chunks, tokens, 64 values]."""
         return rearrange(self.latents(frames), "(n t) (H h) (W w) c -> n (t H W) (h w c)", t=2, h=2, w=2)
 
 
 def train_decoder(vae: ViTVAE, minutes: float, rng: np.random.Generator) -> None:
-    """Its MLPs and its last convolution, which hides the patches' borders. Attention stays at zero."""
+    """Train the decoder's MLPs and its last convolution, which hides the patches' borders. Attention stays at zero."""
     decoder, tokeniser = vae.decoder, Tokeniser(vae)
     for name, parameter in decoder.named_parameters():
         parameter.requires_grad_(not any(part in name for part in (".attn.", "pos_embed", "cls_token")))

@@ -30,7 +30,7 @@ BANDS = (1.05, 0.54, 0.19, 0.028)
 
 @torch.no_grad()
 def adapt(dit: MagiDiT) -> None:
-    """From nano's weights to micro's first: a new stem and head, and attention that starts out local."""
+    """Turn nano's weights into micro's first: a new stem and head, and attention that starts out local."""
     outer = dit.outer
     outer.bands.copy_(torch.tensor(BANDS))
     nn.init.normal_(outer.patch.weight, std=0.2)
@@ -80,7 +80,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _split(pieces: Tensor, parts: Sequence[Clip]) -> list[Tensor]:
-    """To [clips, chunks, tokens, ...] for each part."""
+    """Split the pieces into a tensor [clips, chunks, tokens, ...] for each part."""
     sizes = [part.given.numel() // PIECE for part in parts]
     return [
         own.reshape(*part.given.shape, *pieces.shape[2:]) for own, part in zip(pieces.split(sizes), parts, strict=True)
@@ -140,7 +140,7 @@ class Loss:
                 x = self.update(block, x, _joined(seen), qx, *context)
 
     def velocities(self, groups: Sequence[Group], noisy: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-        """For each group's chunks that are not frozen, given as `noisy`; and the loss of `conditions`."""
+        """Return the velocities of each group's `noisy` chunks, which are not frozen, and the loss of `conditions`."""
         frozen, live = _parts(groups)
         (x, rotary, *context), delta_loss = self._pieces(groups, live, noisy)
         for block, held in zip(self.dit.layers, self._history(groups, frozen), strict=False):

@@ -22,7 +22,7 @@ EMPTY_CAPTIONS = 2
 
 @dataclass(frozen=True)
 class Sight:
-    """What the blocks of a batch attend to, and which of them are learned from."""
+    """A sight says which blocks of a batch each one attends to, and which of them are learned from."""
 
     sinks: int = 1
     recent: int = 2
