@@ -12,12 +12,14 @@ import torch
 
 from inference.config.compose import compose
 from inference.core.dit import Batch, LayeredDiT, with_runner
+from inference.core.layout import TensorSpec
 from inference.families.magi.tiling import TiledVAE
 from inference.families.magi.vae import VaeShape, ViTVAE
+from inference.families.wan.vae import WanVAE
 from inference.job import job_for
 from inference.planning.weights import vae_footprint
 from inference.planning.work import count_work
-from scripts.fake_cuda.card import Card, fake_pipeline, pretend
+from scripts.fake_cuda.card import Card, EmptyFiles, fake_pipeline, pretend
 from scripts.fake_cuda.lowering import FakeFusion, Lowered
 from scripts.fake_cuda.watch import Watch
 from scripts.timing import PROMPT_ROWS, arguments, print_row, print_table
@@ -31,11 +33,11 @@ class Traffic(NamedTuple):
     """Bytes of the middle layer, in a step with the window full."""
 
     widest: float
-    """For the run that sees the most chunks."""
+    """The bytes of the run that sees the most chunks."""
     mean: float
-    """Over the step's runs, which share one join of their K/V."""
+    """The mean over the step's runs, which share one join of their K/V."""
     first: float
-    """For the widest run if it comes first, and so joins all that it sees."""
+    """The bytes of the widest run if it comes first, and so joins all that it sees."""
     chunks_seen: int
     graphs: list[Lowered]
 
@@ -84,6 +86,32 @@ def decoder_traffic(card: Card, compiled: bool, depth: int = 1) -> tuple[float, 
     return watch.moved.total(), fusion.graphs
 
 
+def fake_wan_vae() -> WanVAE:
+    """Return Wan's VAE at the released size, with empty weights. Call it inside `pretend`."""
+    from diffusers import AutoencoderKLWan
+
+    with torch.device("meta"):
+        network: Any = AutoencoderKLWan()
+    specs = [TensorSpec(name, tuple(weight.shape), weight.dtype) for name, weight in network.state_dict().items()]
+    vae = WanVAE("hf://Wan-AI/Wan2.1-T2V-1.3B-Diffusers/vae", "bfloat16")
+    vae._loaded.opened = network, EmptyFiles(specs)
+    return vae
+
+
+def wan_decoder_traffic(card: Card, compiled: bool) -> tuple[float, list[Lowered]]:
+    """Return the bytes that Wan's decoder moves for a block at 832x480 after the first, and its compiled graphs."""
+    vae, watch = fake_wan_vae(), Watch()
+    fusion = FakeFusion(card, watch)
+    stream = (vae.compiled(fusion) if compiled else vae).stream()
+    stream.vae.decoder(torch.device("cuda:0"))
+    block = torch.empty(16, 3, 60, 104, device="cuda:0")
+    with torch.inference_mode(), watch:
+        list(stream.values(block))
+        first = watch.moved.total()
+        list(stream.values(block))
+    return watch.moved.total() - first, fusion.graphs
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--capability", type=int, default=89, help="of the card, as in sm_89")
@@ -98,7 +126,9 @@ def main() -> None:
             print_row([scheme, fused.chunks_seen, *(f"{moved / GB:.2f}" for moved in (eager.widest, *fused[:3]))])
         around, layers = decoder_traffic(card, False, depth=0)[0], VaeShape().depth
         chunk = [around + layers * (decoder_traffic(card, on)[0] - around) for on in (False, True)]
-    print(f"\nThe VAE's decoder, a chunk at 720x720: {chunk[0] / GB:.0f} GB eager, {chunk[1] / GB:.0f} GB compiled")
+        block = [wan_decoder_traffic(card, on)[0] for on in (False, True)]
+    print(f"\nWan's decoder, a block at 832x480: {block[0] / GB:.0f} GB eager, {block[1] / GB:.0f} GB compiled")
+    print(f"MAGI-1's decoder, a chunk at 720x720: {chunk[0] / GB:.0f} GB eager, {chunk[1] / GB:.0f} GB compiled")
     fast = job_for(compose(["model=magi_4.5b_distill", "preset=fast"]))
     decoding = fast.chunks * vae_footprint(fast.settings).flops
     print(f"Its share of a preset=fast video's FLOPs: {decoding / (decoding + count_work(fast).flops):.1%}")

@@ -74,7 +74,7 @@ def _draw_lora(specs: Sequence[TensorSpec], prefix: str, rank: int) -> dict[str,
     }
 
 
-def _write_vae(folder: Path, width: int) -> str:
+def write_vae(folder: Path, width: int) -> str:
     """Write a VAE, so that the released one is not downloaded. Return the override that uses it."""
     from diffusers import AutoencoderKLWan
 
@@ -95,7 +95,7 @@ def write_repack(overrides: Sequence[str], folder: Path, dtype: torch.dtype) -> 
     for lora, rank in zip(added, ADDED_RANKS, strict=True):
         save_file(_draw_lora(specs, "diffusion_model.", rank), lora)
     listed = ",".join(map(quoted, added))
-    written = [f"model.weights={quoted(file)}", f"lora=[{listed}]", _write_vae(folder, VAE_WIDTH)]
+    written = [f"model.weights={quoted(file)}", f"lora=[{listed}]", write_vae(folder, VAE_WIDTH)]
     return [*overrides, *written, "lora_strength=[0.8,0.5]"]
 
 
@@ -107,7 +107,7 @@ def write_weights(overrides: Sequence[str], folder: Path, vae_width: int = VAE_W
     specs = WanLayout(model.shape).tensors(torch.float32)
     torch.save({"generator": {f"model.{s.name}": _draw(s.name, s.shape) for s in specs}}, folder / "longlive_base.pt")
     torch.save({"generator_lora": _draw_lora(specs, "base_model.model.", LORA_RANK)}, folder / "lora.pt")
-    return [*overrides, f"model.weights={quoted(folder)}", _write_vae(folder, vae_width)]
+    return [*overrides, f"model.weights={quoted(folder)}", write_vae(folder, vae_width)]
 
 
 def diffusers_transformer(pipe: Pipeline, shape: WanShape) -> torch.nn.Module:

@@ -15,7 +15,7 @@ from inference.kv.amount import read_amount
 from inference.kv.policy import Candidates, Policy, View
 
 TILES_IN_A_FRAME = 96
-"""By default a tile is as large as leaves a latent frame at least so many."""
+"""The default tile is the largest that divides a latent frame into at least so many."""
 MOST_QUERIES = 256
 """So many of a run's queries, evenly spread, vote for each KV head."""
 

@@ -83,6 +83,7 @@ def test_the_prediction_scales_one_layer_to_the_video(monkeypatch, quant):
 
     monkeypatch.setattr(speed, "SAMPLING_SECONDS", 10**12)
     monkeypatch.setattr(speed, "_attention_rate", lambda *_: 1e9)  # the fused kernel is not counted
+    monkeypatch.setattr(speed, "_memory_rate", lambda _: 1e9)  # nor is a copy
     job = replace(job_for(compose([f"quant={quant}", "height=128", "width=128"])), on_gpu=False, uses_vae=False)
     with FlopCounterMode(display=False) as counter:
         rates = speed.measure(job, CPU, None, counter.get_total_flops).rates
