@@ -10,6 +10,7 @@ import torch
 from inference.core.components import Site
 from inference.core.geometry import Geometry
 from inference.kv.eviction import Candidates
+from inference.kv.policy import Kept, View
 from inference.reuse.policy import Clock, Flight, Probe, Window
 
 ROOT = Path(__file__).parents[1]
@@ -31,7 +32,7 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
-@pytest.mark.parametrize("given", [Candidates, Window, Flight, Clock, Probe, Site, Geometry])
+@pytest.mark.parametrize("given", [Candidates, Kept, View, Window, Flight, Clock, Probe, Site, Geometry])
 def test_every_field_that_a_method_is_given_is_documented(given):
     table = re.search(rf"`{given.__name__}`(:\n\n| \| Is \|\n)(\|.*\n)+", METHODS)[0]
     assert [field.name for field in fields(given) if f"`{field.name}`" not in table] == []

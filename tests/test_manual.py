@@ -67,6 +67,7 @@ def test_the_commands_of_a_page_run_in_order(name):
 @pytest.mark.slow
 @pytest.mark.usefixtures("_clone")
 def test_the_python_examples_write_their_files():
-    examples = [*blocks(ROOT / "docs/configuration.md", "python"), *blocks(ROOT / "docs/attention.md", "python")]
+    pages = ("configuration", "attention", "sessions")
+    examples = [example for name in pages for example in blocks(ROOT / "docs" / f"{name}.md", "python")]
     exec("\n".join(examples), {})
-    assert {"out.mp4", "out.mp4.json", "attention.png"} <= {file.name for file in Path().iterdir()}
+    assert {"out.mp4", "out.mp4.json", "attention.png", "steered.mp4"} <= {file.name for file in Path().iterdir()}

@@ -47,7 +47,7 @@ def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     yield _row("K/V, finished chunks", gigabytes(memory.history), parked)
     yield _row("read by one run", f"{work.tokens_read:,} tokens", "of those, for each head")
     yield _row("K/V, kept for reuse", gigabytes(memory.in_flight))
-    yield _row("activations", gigabytes(memory.activations), f"up to {work.step_runs:.0f} runs a step")
+    yield _row("activations", gigabytes(memory.activations), f"runs in a step: up to {work.step_runs:.0f}")
     yield _row("decoding", gigabytes(memory.decoding), "between steps, beside the DiT and its K/V")
     if memory.moved:
         yield _row("moved to the GPU", gigabytes(memory.moved), f"at most, in each of {work.passes:,} steps")

@@ -4,10 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
 import inference
 from inference.config.compose import compose
+from inference.engine.compiling import Fusion
+from inference.families.wan.vae import WanVAE
 
 DATA = Path(__file__).parents[1] / "data"
 CASES = [(family, path.name) for family in ("parity", "wan") for path in sorted((DATA / family / "cases").iterdir())]
@@ -23,6 +26,15 @@ def test_case(case, wan_case, relative_error, family, name):
     assert counters["stats"]["unique_graphs"] >= 2
     assert not counters["graph_break"]
     assert relative_error(latents, chosen.tensors["latents"]) <= chosen.info["tolerance"]
+
+
+def test_wans_decoder_at_two_sizes(relative_error):
+    unit, eager = load_file(DATA / "wan/units/vae.safetensors"), WanVAE(str(DATA / "wan/checkpoints/vae"))
+    torch.compiler.reset()
+    compiled, latents = eager.compiled(Fusion(strict=True)), unit["encoded"][0]
+    for given in (latents, latents.repeat(1, 1, 2, 3)):
+        found, expected = (torch.cat(list(vae.stream().values(given))) for vae in (compiled, eager))
+        assert relative_error(found, expected) < 1e-5
 
 
 def test_skyreels(relative_error):

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
+from inference.config.compose import compose
 from inference.core.dit import Fusable, with_runner
 from inference.families.magi.block import Update
-from scripts.benchmark_traffic import decoder_traffic, layer_traffic
+from inference.families.wan.vae import WanVAE
+from scripts.benchmark_traffic import decoder_traffic, fake_wan_vae, layer_traffic, wan_decoder_traffic
 from scripts.fake_cuda.card import Card, fake_pipeline, pretend
 from scripts.fake_cuda.lowering import FakeFusion, build
 from scripts.fake_cuda.watch import Watch
@@ -73,6 +75,25 @@ def test_the_decoder_builds(builds):
     assert len(graphs) <= 4
     builds(graphs[:1])
     builds(graphs[1:], [89])
+
+
+def test_wans_decoder_builds_and_moves_the_bytes_that_plan_counts(builds):
+    planned = WanVAE.footprint(compose(["model=self_forcing"]))
+    with pretend(89) as card:
+        (eager, _), (fused, graphs) = (wan_decoder_traffic(card, compiled) for compiled in (False, True))
+    assert fused <= 80e9
+    assert (eager - fused, fused) == pytest.approx(planned[-2:], rel=0.05)
+    builds(graphs, [89])
+
+
+def test_a_t4_convolves_wans_latents_in_fp16():
+    with pretend(75):
+        vae = fake_wan_vae()
+        decoder, latents = vae.decoder(torch.device("cuda:0")), torch.empty(16, 2, 60, 104, device="cuda:0")
+        with Watch():
+            pieces = list(vae.stream().values(latents))
+    assert {module.weight.dtype for module in decoder.modules() if hasattr(module, "weight")} == {torch.float16}
+    assert [tuple(piece.shape) for piece in pieces] == [(1, 480, 832, 3), (4, 480, 832, 3)]
 
 
 def test_a_planted_graph_break_is_caught(monkeypatch, models):

@@ -27,17 +27,28 @@ def _normalised(rows: Tensor, gain: Tensor) -> Tensor:
 
 
 class Activate(Fusable):
-    """Adds a bias, then applies the norm and the activation, and puts the result behind the past frames' rows."""
+    """Applies the norm and the activation, and puts the result behind the past frames' rows."""
 
-    def __init__(self, norm: Any, bias: Tensor | None = None) -> None:
+    def __init__(self, norm: Any) -> None:
         super().__init__()
         self.gain = nn.Parameter(norm.gamma.flatten(), requires_grad=False)
+
+    def compute(self, rows: Tensor, past: Tensor) -> Tensor:
+        return torch.cat([past, F.silu(_normalised(rows, self.gain))])
+
+
+class AddAndActivate(Activate):
+    """Adds the bias of the convolution before it, and then does as `Activate` does.
+
+    It is a class of its own because PyTorch compiles only eight graphs of one function, and each width takes some.
+    """
+
+    def __init__(self, norm: Any, bias: Tensor) -> None:
+        super().__init__(norm)
         self.bias = bias
 
     def compute(self, rows: Tensor, past: Tensor) -> Tensor:
-        if self.bias is not None:
-            rows = rows + self.bias
-        return torch.cat([past, F.silu(_normalised(rows, self.gain))])
+        return super().compute(rows + self.bias, past)
 
 
 class AddResidual(Fusable):
@@ -76,7 +87,7 @@ class ResidualBlock(nn.Module):
     def __init__(self, name: str, source: Any) -> None:
         super().__init__()
         self.first = CausalConvolution(f"{name}.1", source.conv1, Activate(source.norm1))
-        self.second = CausalConvolution(f"{name}.2", source.conv2, Activate(source.norm2, source.conv1.bias))
+        self.second = CausalConvolution(f"{name}.2", source.conv2, AddAndActivate(source.norm2, source.conv1.bias))
         self.add = AddResidual(source.conv2.bias)
         self.shortcut = None if isinstance(source.conv_shortcut, nn.Identity) else source.conv_shortcut
 

@@ -27,9 +27,9 @@ RELEASED_WIDTH = 96
 DECODER_PARAMETERS, ENCODER_PARAMETERS = 73_295_603, 53_596_928
 REMEMBERED_WIDTHS = 44 + 4 * 26 + 16 * 12 + 64 * 7
 """The input channels of the decoder's causal convolutions for each latent pixel, in base widths, by resolution."""
-PRODUCTS = 4_832 + 23_168 + 43_520 + 41_472
+PRODUCTS = 4_754 + 21_888 + 43_520 + 41_688
 """The decoder's multiply-adds for each latent pixel, in squares of the base width, by resolution."""
-TRAFFIC_WIDTHS = 86_000, 21_000
+TRAFFIC_WIDTHS = 94_000, 13_600
 """The values that decoding moves outside its convolutions for each latent pixel, in base widths: eager, compiled."""
 
 
