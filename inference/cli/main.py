@@ -1,6 +1,8 @@
 """The `magiflow` command. Each subcommand's module has `configure(parser)` and `run(args)`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -27,6 +29,7 @@ COMMANDS = (
     ("magi", "Generate with MAGI-1's and FlowCache's own flags and configs."),
     ("config", "Print every setting, as the given overrides resolve it."),
 )
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 INTERRUPTED, CLOSED_PIPE = 130, 141
 
 
@@ -56,7 +59,16 @@ def _show_warning(message: Warning | str, *_: object) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+def _collect_garbage_less() -> None:
+    """Spare this process seconds of searching the million objects that PyTorch and transformers make on import."""
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Python would search them all several times as it exits
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Without `arguments` it is the process's own, as `magiflow` runs it."""
+    if arguments is None:
+        _collect_garbage_less()
     args = _parse(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

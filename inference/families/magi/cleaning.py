@@ -23,6 +23,9 @@ def clean_caption(text: str) -> str:
 
 def clean_prompt(prompt: str, vocabulary: Collection[str] = ()) -> str:
     """Return the cleaned prompt. Refuse one that cleaning empties, and warn of what the model will not get."""
+    words = prompt.split()
+    if words and set(words) <= set(vocabulary):
+        return " ".join(words)  # the cleaner would change none of these, and importing it takes seconds
     cleaned = clean_caption(prompt)
     before, after = (sum(map(str.isalnum, text)) for text in (prompt, cleaned))
     if not after:

@@ -1,11 +1,13 @@
 import json
 import shutil
+from itertools import product
 
 import pytest
 import torch
 
 from inference import InputError, MagiflowWarning
-from inference.families.magi.cleaning import clean_prompt
+from inference.config.compose import compose
+from inference.families.magi.cleaning import clean_caption, clean_prompt
 from inference.families.magi.text import T5Encoder
 
 
@@ -54,3 +56,10 @@ def test_cleaning_reports_what_it_loses():
         clean_prompt("a fox 在雪地里奔跑")
     with pytest.warns(MagiflowWarning, match="does not know fox"):
         clean_prompt("A red fox", ["a", "red"])
+
+
+@pytest.mark.parametrize("model", ["nano", "micro"])
+def test_the_cleaner_changes_none_of_a_built_in_models_words_so_it_is_skipped(model):
+    vocabulary = compose([f"model={model}"]).model.vocabulary
+    every_pair = " ".join(word for pair in product(vocabulary, repeat=2) for word in pair)
+    assert clean_prompt(f" {every_pair}\n", vocabulary) == clean_caption(f" {every_pair}\n") == every_pair
