@@ -16,6 +16,7 @@ ROOT = Path(__file__).parent.parent
 FOLDERS = {"inference": "inference", "configs": "inference/configs", "assets": "inference/assets"}
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_and_generates_outside_the_checkout(tmp_path):
     pytest.importorskip("build", reason="needs the dev extra")
     source, site, expected = tmp_path / "source", tmp_path / "site", set()

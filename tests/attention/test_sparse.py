@@ -124,6 +124,7 @@ def test_tiles_are_compact_where_they_do_not_divide_the_frame():
 
 
 @pytest.mark.parametrize("kv", ["native", "full kv.bits=4", "importance", "merge kv.allocation=heads", "gated_delta"])
+@pytest.mark.slow
 def test_more_tiles_come_nearer_to_dense_with_every_kv(nano, relative_error, kv):
     dense = nano.variant(*f"kv={kv}".split())
     exact = dense(PROMPT, **SMALL)

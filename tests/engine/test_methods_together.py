@@ -29,6 +29,7 @@ def families(nano, wan_case):
 @pytest.mark.parametrize(
     ("family", "method"), [*((family, method) for family in ("magi", "wan") for method in METHODS), ("magi", GUIDED)]
 )
+@pytest.mark.slow
 def test_contract(families, family, method, tmp_path):
     pipe, call = families[family]
     pipe, frames = pipe.variant(*method.split()), pipe.settings.geometry.chunk_frames

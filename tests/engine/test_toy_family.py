@@ -56,6 +56,7 @@ def test_a_scorer_is_told_where_it_is_and_reports_its_work(toy):
     assert told.stats["flops"] == window.stats["flops"] + 6000
 
 
+@pytest.mark.slow
 def test_it_can_be_swept(tmp_path):
     (tmp_path / "prompts.txt").write_text("one\ntwo\n")
     options = ["--prompts", str(tmp_path / "prompts.txt"), "-o", str(tmp_path / "sweep")]

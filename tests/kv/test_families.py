@@ -57,6 +57,7 @@ def family(request, nano, wan_case, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [*EVICTING, "documented"])
+@pytest.mark.slow
 def test_an_evicting_method(family, name):
     method = family.method(name)
     full, _ = family.run(replace(family.method("full"), bits=method.bits)) if method.bits else family.full
@@ -76,6 +77,7 @@ def test_an_evicting_method(family, name):
 
 
 @pytest.mark.parametrize("name", ["native", "full"])
+@pytest.mark.slow
 def test_packing_and_offloading(family, relative_error, name):
     method, errors = family.method(name), []
     exact, _ = family.run(method)

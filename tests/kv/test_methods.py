@@ -101,6 +101,7 @@ def test_a_budget_that_covers_the_history_is_full(method, three_passes, tiny):
 
 @pytest.mark.parametrize("method", MAIN, indirect=True)
 @pytest.mark.parametrize("bits", [None, 2])
+@pytest.mark.slow
 def test_storage_is_flat_over_200_chunks(method, bits, feeder):
     fed = feeder(replace(method, bits=bits, budget=1.5))
     fed.store(3)

@@ -140,6 +140,7 @@ def test_memflow_reads_by_the_prompt_from_all_that_it_holds(pipe):
 
 
 @pytest.mark.parametrize("method", [InfinityRope, DeepForcing, MemRope, DummyForcing, MemFlow, Archive])
+@pytest.mark.slow
 def test_packing_offloading_and_forking_come_with_a_policy(pipe, relative_error, method):
     live = session(pipe, method(bits=8, offload=True), 6)
     live.set_prompt(prompt_embeds=rows(pipe, 1))

@@ -87,6 +87,7 @@ def alone(job):
         ("two", "flowcache_compress"),
     ],
 )
+@pytest.mark.slow
 def test_ranks_pass_the_parity_cases(request, ranks, name, case, relative_error):
     first, *others = request.getfixturevalue(ranks).results(name)
     expected = case(name)

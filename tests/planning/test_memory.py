@@ -51,6 +51,7 @@ def nbytes(module):
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_sampling(job, overrides):
     small = ("model.shape.num_layers=2", "num_inference_steps=4", "num_frames=120", "model.flags=[]", "device=meta")
     small += ("model.vae.path=builtin://nano/vae",)

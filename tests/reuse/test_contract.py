@@ -47,6 +47,7 @@ def test_skipping_nothing_is_exact(case, relative_error, name):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("policy", SKIPPING)
+@pytest.mark.slow
 def test_a_second_call_equals_a_fresh_pipelines(case, name, policy):
     case = case(name)
     used, fresh = (case.pipeline(f"reuse={policy}", *SKIPPING[policy]) for _ in range(2))

@@ -95,6 +95,7 @@ def test_a_run_begun_under_a_presets_earlier_plan_carries_on_under_it(nano, tmp_
     assert torch.equal(resumed, then(prompt, output_type="latent").latents[0])
 
 
+@pytest.mark.slow
 def test_fast_is_nearer_to_exact_than_more_plain_steps_are(nano):
     exact, fast = nano.variant("alone_run=false", "num_frames=16"), nano.variant("preset=fast", "num_frames=16")
     gains = []

@@ -96,6 +96,7 @@ def test_a_clip_is_continued_from_its_last_whole_blocks(pipe, tmp_path):
         pipe(PROMPT, video=tmp_path / "short.mp4")
 
 
+@pytest.mark.slow
 def test_a_sweep_scores_a_kv_method_beside_a_window(pipe, small_wan, tmp_path, no_plots):
     (tmp_path / "prompts.txt").write_text(PROMPT)
     files = ["--prompts", str(tmp_path / "prompts.txt"), "-o", str(tmp_path / "runs")]

@@ -35,6 +35,7 @@ def test_hidden_shapes_come_back_only_from_the_history(micro):
     assert window.recall <= 0.3
 
 
+@pytest.mark.slow
 def test_sharing_a_prefix_between_settings_changes_no_frame(micro):
     pipe, clips = micro.variant(*RECALL_OVERRIDES, "num_inference_steps=4"), [RecallClip(2), RecallClip(3)]
     settings = ["kv=digest", "kv=importance"]

@@ -38,6 +38,7 @@ def test_a_recall_prefix_hides_the_shape_for_four_chunks(number):
 
 
 @pytest.mark.parametrize("overrides", [[], ["model=nano_base"], ["kv=full"]])
+@pytest.mark.slow
 def test_nano_follows_its_captions(nano, overrides):
     pipe = nano.variant(*overrides, "num_inference_steps=16", "num_frames=16")
     scores = [following(pipe(text, seed=seed).frames, text) for seed, text in enumerate(moving_captions()[::13])]
