@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,8 +17,16 @@ from inference.kv.policy import Candidates, Policy, View
 
 TILES_IN_A_FRAME = 96
 """The default tile is the largest that divides a latent frame into at least so many."""
-MOST_QUERIES = 256
-"""So many of a run's queries, evenly spread, vote for each KV head."""
+MOST_VOTERS = 384
+"""Where a KV head has more queries than this, neighbours vote together, by their mean."""
+
+
+def _voters(queries: Tensor, kv_heads: int) -> Tensor:
+    """Return the scaled queries [KV heads, voters, head size] that vote. Leaving some out would lose small objects."""
+    by_kv_head = queries.unflatten(0, (kv_heads, -1)).flatten(1, 2)
+    _, count, head_size = by_kv_head.shape
+    together = math.ceil(count / MOST_VOTERS)
+    return F.avg_pool2d(by_kv_head, (together, 1), ceil_mode=True) * head_size**-0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +109,7 @@ class Archive(Policy):
             return None
         tile = self.tile_tokens(view.settings)
         means = self._means(view, tile)
-        groups = view.queries.unflatten(0, (len(means), -1)).flatten(1, 2)
-        voters = groups[:, :: math.ceil(groups.shape[1] / MOST_QUERIES)] * groups.shape[2] ** -0.5
+        voters = _voters(view.queries, kv_heads=len(means))
         scores = [
             linear(queries, keys).float().log_softmax(1).amax(0) for queries, keys in zip(voters, means, strict=True)
         ]
