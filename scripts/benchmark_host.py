@@ -2,18 +2,19 @@
 
 python -m scripts.benchmark_host [device=cuda] [OVERRIDE ...]
 
-It uses public names alone, so it also runs in the tree of an earlier release.
+On a CPU it still keeps the window as a GPU does, and it computes in fp32, so that products take no detour.
 """
 
 import statistics
 import sys
 import time
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import inference
+from inference.engine.sampler import Sampler
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests/data/wan/checkpoints"
 SETTINGS = (
@@ -22,12 +23,13 @@ SETTINGS = (
     f"model.config='{CHECKPOINTS}/self_forcing/config.json'",
     f"model.vae.path='{CHECKPOINTS}/vae'",
     "model.trained_frames=null",
+    "model.dtype=float32",
     "height=32",
     "width=32",
     "compile=false",
     "progress=false",
 )
-WARM_BLOCKS, BLOCKS = 10, 60
+WARM_STEPS, STEPS = 40, 240
 
 
 def main() -> None:
@@ -42,11 +44,12 @@ def main() -> None:
     layer = pipe.denoiser.layers[1]  # type: ignore[attr-defined]
     layer.register_forward_pre_hook(lambda *_: started.append(time.perf_counter()))
     layer.register_forward_hook(leaving)
-    blocks = pipe.stream(prompt_embeds=rows, num_frames=12 * (WARM_BLOCKS + BLOCKS)).latents()
-    list(islice(blocks, WARM_BLOCKS))
-    seconds_a_run.clear()
-    list(blocks)
-    print(f"{1e3 * statistics.median(seconds_a_run):.3f} ms for a layer's run with a full window, on {pipe.device}")
+    session = pipe.session(prompt_embeds=rows)
+    sampler = Sampler(replace(session.job, on_gpu=True), pipe.denoiser, session.sampler.inputs)
+    for _ in range(WARM_STEPS + STEPS):
+        sampler.advance()
+    usual = statistics.median(seconds_a_run[-STEPS:])
+    print(f"{1e3 * usual:.3f} ms for a layer's run with a full window, on {pipe.device}")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from inference.attention.dense import auto_attention
 from inference.errors import InputError
 from inference.kv.archive import Archive
 from inference.kv.compressor import Full
-from inference.kv.policy import Kept, Policy
+from inference.kv.policy import Kept, Policy, View
 from inference.kv.window import Window
 from inference.planning.memory import estimate_memory
 from inference.planning.work import count_work
@@ -161,6 +161,14 @@ def test_the_archive_reads_the_tiles_that_are_wanted_most(pipe):
     assert torch.equal(positions[:, ::2], 2 * tiles)
     torch.testing.assert_close(read.keys, keys.take_along_dim(positions[..., None], 1))
     assert live.stats["kv_tokens_read_peak"] == pipe.settings.chunk_tokens
+
+
+@pytest.mark.parametrize("asking", [0, 1, 500, 1000])
+def test_in_a_large_run_one_query_can_have_its_token_read(pipe, asking):
+    keys, queries = torch.eye(8)[None], torch.zeros(1, 1001, 8)
+    queries[0, asking, 5] = 100
+    view = View(queries, None, 8, 1, pipe.settings, layer=0, chunk=2, step=0, tally=None, notes={"means": keys})
+    assert Archive(tile=1).choose_read(view).tolist() == [[5]]
 
 
 def test_the_archive_forgets_beyond_its_limit_as_planned(pipe):
