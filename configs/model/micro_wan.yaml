@@ -16,6 +16,7 @@ model:
   sampler:
     window_frames: 12
     sink_frames: 3
+    shift: 3.0
   text_encoder:
     dtype: float32
     keep_loaded: true

@@ -1,4 +1,4 @@
-"""micro_wan's autoencoder: a small encoder of its own, and TAEHV's decoder at a small width."""
+"""micro_wan's autoencoder: a linear encoder, and TAEHV's decoder at a small width."""
 
 from pathlib import Path
 
@@ -10,45 +10,35 @@ from inference.checkpoint.locate import local
 from inference.core.components import CodecFootprint, VideoCodec
 from inference.core.settings import DTYPES, Settings
 from inference.errors import require_choice, require_whole
-from inference.families.wan.taehv import LATENT_CHANNELS, LEADING_FRAMES, TinyDecoder, TinyStream, convolution
+from inference.families.wan.taehv import LATENT_CHANNELS, LEADING_FRAMES, TinyDecoder, TinyStream
 from inference.families.wan.tiny_vae import decoder_footprint, read_network, weight_bytes
 
 KEY = "model.vae.path"
 DECODER_WIDTHS = (48, 32, 16, 16)
-ENCODER_WIDTH = 48
 GROUP_FRAMES = 4
 """The frames that one latent frame stands for."""
-PATCH = 4
+PATCH = 8
 
 
 def as_patches(frames: Tensor) -> Tensor:
-    """Turn [4 groups, height, width, 3], from 0 to 255, into [groups, values of a patch, rows, columns] near 0."""
+    """Turn [4 groups, height, width, 3], from 0 to 255, into [groups, rows, columns, values of a patch] near 0."""
     pattern = "(groups f) (h p) (w q) rgb -> groups h w (f p q rgb)"
-    return rearrange(frames, pattern, f=GROUP_FRAMES, p=PATCH, q=PATCH).permute(0, 3, 1, 2) / 64 - 2
+    return rearrange(frames, pattern, f=GROUP_FRAMES, p=PATCH, q=PATCH) / 64 - 2
 
 
-class Encoder(nn.Module):
-    """Encodes each group of four frames by itself, so it is causal and has no state."""
+class Encoder(nn.Linear):
+    """Projects each patch of four frames on its principal components, so it is causal and has no state."""
 
     def __init__(self) -> None:
-        super().__init__()
-        width, patch_values = ENCODER_WIDTH, GROUP_FRAMES * PATCH * PATCH * 3
-        self.linear = nn.Conv2d(patch_values, LATENT_CHANNELS, 2, stride=2)
-        self.down = nn.Sequential(
-            nn.Conv2d(patch_values, width, 1), nn.SiLU(), nn.Conv2d(width, width, 4, stride=2, padding=1)
-        )
-        self.residual = nn.Sequential(nn.SiLU(), convolution(width, width), nn.SiLU(), convolution(width, width))
-        self.out = nn.Conv2d(width, LATENT_CHANNELS, 1)
+        super().__init__(GROUP_FRAMES * PATCH * PATCH * 3, LATENT_CHANNELS)
 
     def forward(self, frames: Tensor) -> Tensor:
         """Turn [4 groups, height, width, 3], from 0 to 255, into [groups, 16, rows, columns]."""
-        patches = as_patches(frames)
-        x = self.down(patches)
-        return self.linear(patches) + self.out(x + self.residual(x))
+        return super().forward(as_patches(frames)).permute(0, 3, 1, 2)
 
 
 class Autoencoder(nn.Module):
-    """The encoder and the decoder. Their latents are already near a mean of 0 and a deviation of 1."""
+    """The encoder and the decoder. Their latents already have a mean of 0 and a mean square of 1."""
 
     def __init__(self) -> None:
         super().__init__()

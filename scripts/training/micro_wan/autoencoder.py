@@ -1,21 +1,24 @@
-"""Train micro_wan's autoencoder."""
+"""Fit micro_wan's encoder, and train its decoder. The transformer needs only the encoder, so it need not wait."""
 
 import random
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
 from inference.families.wan.micro_vae import GROUP_FRAMES, Autoencoder, Encoder, as_patches
 from inference.families.wan.taehv import LATENT_CHANNELS, MemoryBlock
+from inference.worlds.micro.scenes import SIZE
 from scripts.training.micro_wan.clips import Painter, Tracks
 from scripts.training.micro_wan.transformer import mixed_precision
 from scripts.training.optimiser import Optimiser
 
 LATENT_FRAMES = 3
-MOST_NOISE = 0.25
-"""The decoder sees latents with up to so much noise, which keeps them smooth and makes it forgive the DiT's errors."""
+SIDE = 48
+"""The decoder learns on squares of so many pixels."""
+CLIPS_IN_A_STEP = 4
+MOST_NOISE = 0.2
+"""The decoder sees latents with up to so much noise, which makes it forgive the DiT's errors."""
 RATE = 3e-3
 
 
@@ -45,40 +48,33 @@ def _frames(tracks: Tracks, painter: Painter, batch: int) -> Tensor:
 
 
 @torch.no_grad()
-def start_from_components(encoder: Encoder, frames: Tensor) -> None:
-    """Make the encoder give the frames' principal components. From a random start it is slow to find colour."""
-    patches = as_patches(frames.flatten(0, 1))
-    rows = rearrange(patches, "groups c (h p) (w q) -> (groups h w) (c p q)", p=2, q=2)
-    variances, directions = torch.linalg.eigh(rows.T.cov().cpu().double())
-    whitening = (directions / variances.sqrt()).T[-LATENT_CHANNELS:].to(rows)
-    weights = dict(encoder.named_parameters())
-    weights["linear.weight"].copy_(whitening.reshape_as(weights["linear.weight"]))
-    weights["linear.bias"].copy_(-whitening @ rows.mean(dim=0))
-    weights["out.weight"].zero_()
-    weights["out.bias"].zero_()
-    encoder.linear.requires_grad_(False)
+def fit_encoder(encoder: Encoder, tracks: Tracks, painter: Painter) -> None:
+    """Make the encoder give the patches' principal components, half whitened, so that the coarse ones weigh most."""
+    frames = torch.cat([_frames(tracks, painter, 8) for _ in range(32)])
+    patches = as_patches(frames.flatten(0, 1)).flatten(0, 2)
+    variances, directions = torch.linalg.eigh(patches.T.cov().cpu().double())
+    deviations = variances[-LATENT_CHANNELS:].sqrt()
+    projection = directions[:, -LATENT_CHANNELS:] / (deviations * deviations.mean()).sqrt()
+    encoder.weight.copy_(projection.T)
+    encoder.bias.copy_(-encoder.weight @ patches.mean(dim=0))
 
 
-def autoencoder_loss(network: Autoencoder, frames: Tensor) -> Tensor:
-    """Return the error in pixels and in their gradients, plus a penalty that keeps each latent channel standard."""
+def decoder_loss(network: Autoencoder, frames: Tensor) -> Tensor:
+    """Return the error in the pixels and in their gradients."""
+    with torch.no_grad():
+        latents = rearrange(network.encoder(frames.flatten(0, 1)), "(clips f) c h w -> f clips c h w", f=LATENT_FRAMES)
+    amount = MOST_NOISE * torch.rand(len(frames), 1, 1, 1, device=frames.device)
     with mixed_precision(frames.device):
-        latents = network.encoder(frames.flatten(0, 1)).float()
-        by_frame = rearrange(latents, "(clips f) c h w -> f clips c h w", clips=len(frames))
-        amount = MOST_NOISE * torch.rand(len(frames), 1, 1, 1, device=frames.device)
-        decoded = network.decoder(by_frame + amount * torch.randn_like(by_frame), {})
+        decoded = network.decoder(latents + amount * torch.randn_like(latents), {})
     error = rearrange(decoded.float(), "f clips rgb h w -> clips f h w rgb") - frames / 255
     edges = error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
-    deviation, mean = torch.std_mean(latents, dim=(0, 2, 3))
-    penalty = mean.square().mean() + F.mse_loss(deviation, torch.ones_like(deviation))
-    return error.abs().mean() + 4 * error.square().mean() + edges / 2 + 0.02 * penalty
+    return error.abs().mean() + 4 * error.square().mean() + edges / 2
 
 
-def train_autoencoder(
-    network: Autoencoder, tracks: dict[str, Tracks], painter: Painter, batch: int, minutes: float
-) -> None:
-    together = Tracks(*(torch.cat(field) for field in zip(*tracks.values(), strict=True)))
-    samples = [_frames(together, painter, 8) for _ in range(16)]
-    start_from_components(network.encoder, torch.cat(samples))
-    optimiser = Optimiser(network, lambda name: not name.startswith("decoder.22."), minutes, RATE, convolutions=True)
+def train_decoder(network: Autoencoder, tracks: Tracks, painter: Painter, batch: int, minutes: float) -> None:
+    last_layer = f"{len(network.decoder) - 1}."
+    optimiser = Optimiser(network.decoder, lambda name: not name.startswith(last_layer), minutes, RATE, convolutions=True)
     while not optimiser.done:
-        optimiser.step(autoencoder_loss(network, _frames(together, painter, batch)))
+        top, left = (random.randint(0, SIZE - SIDE) for _ in range(2))
+        frames = _frames(tracks, painter, batch * CLIPS_IN_A_STEP)[:, :, top : top + SIDE, left : left + SIDE]
+        optimiser.step(decoder_loss(network, frames))

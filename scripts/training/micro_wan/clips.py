@@ -1,6 +1,7 @@
 """Training clips: their tracks are drawn on the CPU's cores, and their pixels on the training device."""
 
 import os
+import random
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -15,13 +16,14 @@ from inference.worlds.micro.photographs import ZOOMS, photograph
 from inference.worlds.micro.scenes import RADIUS, SIZE, all_captions, stencil
 from inference.worlds.micro_wan.scenes import CLIP_BLOCKS, LOOKS, Clip, hiding_clips, pan_clip
 from inference.worlds.nano.scenes import COLOURS
+from scripts.training.micro_wan.transformer import WHOLE, Grid
 
 PHOTOGRAPHS = tuple((name, zoom) for name, zooms in ZOOMS.items() for zoom in zooms)
 SHARES = {"pan": 0.5, "cut": 0.2, "hiding": 0.3}
 """The kinds of clip. In a "cut", the first block is from long before the others, as a long video's sinks are."""
 LONGEST_CUT = 8
 CLIPS_PER_TASK = 64
-ENCODED_TOGETHER = 32
+ENCODED_TOGETHER = 4
 
 
 class Tracks(NamedTuple):
@@ -121,32 +123,55 @@ class Painter:
         return frames.unflatten(0, things.shape[:2])
 
 
+class Batch(NamedTuple):
+    """Parts of clips. `history` and `targets` are tokens [blocks, clips, tokens, 64], and `captions` [blocks, clips]."""
+
+    history: Tensor
+    targets: Tensor
+    captions: Tensor
+    grid: Grid
+
+
 class Latents(NamedTuple):
-    """Encoded clips. `history` and `targets` are tokens [blocks, clips, tokens, 64], and `captions` [blocks, clips]."""
+    """Encoded clips. `history` and `targets` are [clips, latent frames, 16, rows, columns]."""
 
     history: Tensor
     targets: Tensor
     captions: Tensor
 
-    def select(self, clips: Tensor | slice) -> "Latents":
-        return Latents(*(field[:, clips] for field in self))
+    def sample(self, count: int, blocks: int, grid: Grid, stride: int = 1) -> Batch:
+        """Return the first blocks of some clips, cut to the grid at a multiple of `stride` latent pixels.
 
-    def sample(self, count: int) -> "Latents":
-        chosen = self.select(torch.randint(self.captions.shape[1], (count,), device=self.captions.device))
-        return Latents(chosen.history.float(), chosen.targets.float(), chosen.captions)
+        Rotary positions are relative, so a part of the frame is a smaller video of the same world.
+        """
+        clips = torch.randint(len(self.captions), (count,), device=self.captions.device)
+        height, width = (2 * side for side in grid)
+        top, left = (random.randrange(0, 2 * (whole - side) + 1, stride) for whole, side in zip(WHOLE, grid, strict=True))
+        history, targets = (
+            as_tokens(latents[clips, : 3 * blocks, :, top : top + height, left : left + width].float())
+            for latents in (self.history, self.targets)
+        )
+        return Batch(history, targets, self.captions[clips, :blocks].T, grid)
+
+
+def as_tokens(latents: Tensor) -> Tensor:
+    return rearrange(latents, "clips (blocks f) c (h p) (w q) -> blocks clips (f h w) (p q c)", f=3, p=2, q=2)
+
+
+def as_latents(tokens: Tensor, grid: Grid) -> Tensor:
+    pattern = "blocks clips (f h w) (p q c) -> clips (blocks f) c (h p) (w q)"
+    return rearrange(tokens, pattern, h=grid.rows, w=grid.columns, p=2, q=2)
 
 
 @torch.no_grad()
 def encoded(tracks: Tracks, painter: Painter, encoder: Encoder) -> Latents:
-    def tokens(things: Tensor) -> Tensor:
+    def latents(things: Tensor) -> Tensor:
         parts = []
         for start in range(0, len(things), ENCODED_TOGETHER):
             clips = slice(start, start + ENCODED_TOGETHER)
-            latents = encoder(painter(tracks.select(clips), things[clips]).flatten(0, 1)).half()
-            pattern = "(clips blocks f) c (h p) (w q) -> blocks clips (f h w) (p q c)"
-            parts.append(rearrange(latents, pattern, blocks=CLIP_BLOCKS, f=3, p=2, q=2))
-        return torch.cat(parts, dim=1)
+            parts.append(encoder(painter(tracks.select(clips), things[clips]).flatten(0, 1)).half())
+        return torch.cat(parts).unflatten(0, (len(things), -1))
 
-    history = tokens(tracks.things)
-    targets = history if torch.equal(tracks.things, tracks.targets) else tokens(tracks.targets)
-    return Latents(history, targets, tracks.captions.T)
+    history = latents(tracks.things)
+    targets = history if torch.equal(tracks.things, tracks.targets) else latents(tracks.targets)
+    return Latents(history, targets, tracks.captions)

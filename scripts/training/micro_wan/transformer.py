@@ -1,22 +1,33 @@
 """Wan's transformer as a function of its weights, for batches of whole clips. A test ties it to `WanDiT`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.families.wan.layout import WanLayout
 from inference.families.wan.rotary import frequencies, rotary_table, rotate
 from inference.families.wan.settings import NOISIEST
-from inference.families.wan.shape import PATCH, WanShape
+from inference.families.wan.shape import WanShape
 from inference.worlds.micro_wan.scenes import CLIP_BLOCKS
 from scripts.training.text import WIDTH
 
-SHAPE = WanShape(dim=192, ffn_dim=512, num_heads=6, num_layers=5, freq_dim=64, text_dim=WIDTH, text_len=16)
-GRID = (3, 8, 8)
-"""A block's latent frames, and the rows and columns of tokens in each."""
+SHAPE = WanShape(dim=160, ffn_dim=384, num_heads=4, num_layers=6, freq_dim=64, text_dim=WIDTH, text_len=16)
+BLOCK_FRAMES = 3
+ROW_TOKENS = 48
+"""Blocks of every size are cut into rows of so many tokens, so that a layer compiles once."""
+
+
+class Grid(NamedTuple):
+    """The tokens of a latent frame, or of a part of one."""
+
+    rows: int
+    columns: int
+
+
+WHOLE = Grid(8, 8)
 
 Weights = dict[str, Tensor]
 """Tensors under the names that the released files give them."""
@@ -26,38 +37,6 @@ KeysAndValues = list[tuple[Tensor, Tensor]]
 
 def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
-
-
-def _shapes() -> dict[str, tuple[int, ...]]:
-    layout = WanLayout(SHAPE)
-    shapes = {tensor.name: tensor.shape for tensor in layout.outer_tensors(torch.float32)}
-    for layer in range(SHAPE.num_layers):
-        shapes |= {tensor.name: tensor.shape for tensor in layout.small_tensors(layer, torch.float32)}
-        for linear in layout.linears(layer):
-            shapes[f"{linear.name}.weight"] = (linear.outputs, linear.inputs)
-            shapes[f"{linear.name}.bias"] = (linear.outputs,)
-    return shapes
-
-
-def new_weights() -> Weights:
-    """Return weights with which each layer starts as the identity, and attends most to nearby tokens."""
-    weights = {}
-    for name, shape in _shapes().items():
-        is_last = name.endswith((".o.weight", "ffn.2.weight", "head.weight", "projection.1.weight"))
-        if name.endswith(("bias", "modulation")) or is_last:
-            weights[name] = torch.zeros(shape)
-        elif "norm" in name:
-            weights[name] = torch.ones(shape)
-        else:
-            weights[name] = torch.randn(shape) / shape[1] ** 0.5
-    weights["patch_embedding.weight"] /= PATCH
-    for layer in range(SHAPE.num_layers):
-        weights[f"blocks.{layer}.modulation"][0, [2, 5]] = 1  # the two gates
-        shared = torch.randn(SHAPE.dim)
-        for part in "qk":
-            weights[f"blocks.{layer}.self_attn.{part}.bias"] += shared
-            weights[f"blocks.{layer}.self_attn.norm_{part}.weight"] *= 1.3
-    return weights
 
 
 def _linear(weights: Weights, name: str, x: Tensor) -> Tensor:
@@ -80,27 +59,39 @@ def _normed(weights: Weights, attention: str, part: str, x: Tensor) -> Tensor:
 
 
 def before_attention(weights: Weights, x: Tensor, condition: Tensor, rotary: Tensor) -> list[Tensor]:
-    """Return a layer's queries, keys and values, each [rows, heads, tokens, size]."""
+    """Return a layer's queries, keys and values, each [rows, tokens, width]."""
     shift, scale = (weights["modulation"] + condition)[:, :2, None].unbind(1)
     hidden = _modulated(x, shift, scale)
     queries = rotate(_normed(weights, "self_attn", "q", hidden), rotary)
     keys = rotate(_normed(weights, "self_attn", "k", hidden), rotary)
     values = _linear(weights, "self_attn.v", hidden)
-    return [_split(part).transpose(1, 2).contiguous() for part in (queries, keys, values)]
+    return [queries, keys, values]
 
 
 def after_attention(weights: Weights, x: Tensor, attended: Tensor, condition: Tensor, text: Tensor) -> Tensor:
     """Return the layer's output, given the result of its self-attention."""
     first_gate, shift, scale, second_gate = (weights["modulation"] + condition)[:, 2:, None].unbind(1)
-    x = x + first_gate * _linear(weights, "self_attn.o", attended.transpose(1, 2).flatten(2))
+    x = x + first_gate * _linear(weights, "self_attn.o", attended)
     hidden = F.layer_norm(x, (SHAPE.dim,), weights["norm3.weight"], weights["norm3.bias"], SHAPE.eps)
     queries = _split(_normed(weights, "cross_attn", "q", hidden)).transpose(1, 2)
     keys = _split(_normed(weights, "cross_attn", "k", text)).transpose(1, 2)
     values = _split(_linear(weights, "cross_attn.v", text)).transpose(1, 2)
-    read = F.scaled_dot_product_attention(queries, keys, values)
+    read = (queries @ keys.mT * SHAPE.head_size**-0.5).softmax(dim=-1) @ values
     x = x + _linear(weights, "cross_attn.o", read.transpose(1, 2).flatten(2))
     wide = F.gelu(_linear(weights, "ffn.0", _modulated(x, shift, scale)), approximate="tanh")
     return x + second_gate * _linear(weights, "ffn.2", wide)
+
+
+def _for_any_size(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function compiled once for any number of rows."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(weights: Weights, *tensors: Tensor) -> Any:
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(weights, *tensors)
+
+    return call
 
 
 class Slots(NamedTuple):
@@ -113,6 +104,18 @@ class Slots(NamedTuple):
     """Each slot's place in the clip."""
     sees: list[list[int]]
     """The slots that each one attends to. The numbers count the blocks of `past` first."""
+    grid: Grid
+
+
+def _attend(queries: Sequence[Tensor], blocks: Sequence[tuple[Tensor, Tensor]], sees: list[list[int]]) -> Tensor:
+    """Attend slot by slot, so that nothing is computed that a mask would hide. Tensors are [clips, tokens, width]."""
+    results = []
+    for own, seen in zip(queries, sees, strict=True):
+        keys = torch.cat([blocks[slot][0] for slot in seen], dim=1)
+        values = torch.cat([blocks[slot][1] for slot in seen], dim=1)
+        heads = (_split(part).transpose(1, 2) for part in (own, keys, values))
+        results.append(F.scaled_dot_product_attention(*heads).transpose(1, 2))
+    return torch.stack(results).contiguous()
 
 
 class Transformer:
@@ -120,11 +123,11 @@ class Transformer:
 
     def __init__(self, caption_rows: Tensor, compiled: bool = False) -> None:
         self.caption_rows, self.device = caption_rows, caption_rows.device
-        starts = range(0, CLIP_BLOCKS * GRID[0], GRID[0])
-        self.rotary = [rotary_table(SHAPE.head_size, start, GRID, self.device) for start in starts]
+        table = rotary_table(SHAPE.head_size, 0, (CLIP_BLOCKS * BLOCK_FRAMES, *WHOLE), self.device)
+        self.rotary = table.unflatten(0, (CLIP_BLOCKS, BLOCK_FRAMES, *WHOLE))
         self.frequencies = frequencies(SHAPE.freq_dim // 2, self.device)
-        self.before = torch.compile(before_attention, dynamic=False, disable=not compiled)
-        self.after = torch.compile(after_attention, dynamic=False, disable=not compiled)
+        self.before = _for_any_size(before_attention) if compiled else before_attention
+        self.after = _for_any_size(after_attention) if compiled else after_attention
 
     def _time(self, weights: Weights, sigmas: Tensor) -> Tensor:
         angles = NOISIEST * sigmas.flatten()[:, None] * self.frequencies
@@ -135,33 +138,42 @@ class Transformer:
         hidden = _linear(weights, "text_embedding.0", self.caption_rows[captions.flatten()])
         return _linear(weights, "text_embedding.2", F.gelu(hidden, approximate="tanh"))
 
-    @staticmethod
-    def _attend(heads: list[Tensor], sees: list[list[int]], past: list[tuple[Tensor, Tensor]]) -> Tensor:
-        queries, keys, values = (part.chunk(len(sees)) for part in heads)
-        blocks, results = [*past, *zip(keys, values, strict=True)], []
-        for own, seen in zip(queries, sees, strict=True):
-            seen_keys = torch.cat([blocks[slot][0] for slot in seen], dim=2)
-            seen_values = torch.cat([blocks[slot][1] for slot in seen], dim=2)
-            results.append(F.scaled_dot_product_attention(own, seen_keys, seen_values))
-        return torch.cat(results).contiguous()
+    def _layers(
+        self, weights: Weights, slots: Slots, past: Sequence[KeysAndValues]
+    ) -> Iterator[list[tuple[Tensor, Tensor]] | Tensor]:
+        """Yield each layer's keys and values for each slot as soon as they are known, and lastly the velocities."""
+        count, clips, tokens, _ = slots.tokens.shape
 
-    def __call__(
-        self, weights: Weights, slots: Slots, past: Sequence[KeysAndValues] = ()
-    ) -> tuple[Tensor, KeysAndValues]:
-        """Return the slots' velocities, and their keys and values."""
-        time, text = self._time(weights, slots.sigmas), self._text(weights, slots.captions)
-        condition = _linear(weights, "time_projection.1", F.silu(time)).unflatten(1, (6, -1))
-        clips, stored = slots.tokens.shape[1], []
-        rotary = torch.stack([self.rotary[block] for block in slots.blocks]).repeat_interleave(clips, dim=0)
+        def for_each_row(values: Tensor) -> Tensor:
+            return values.repeat_interleave(tokens // ROW_TOKENS, dim=0)
+
+        time = self._time(weights, slots.sigmas)
+        condition = for_each_row(_linear(weights, "time_projection.1", F.silu(time)).unflatten(1, (6, -1)))
+        text = for_each_row(self._text(weights, slots.captions))
+        rotary = self.rotary[slots.blocks, :, : slots.grid.rows, : slots.grid.columns].repeat_interleave(clips, dim=0)
+        rotary = rotary.reshape(-1, ROW_TOKENS, *rotary.shape[-3:])
         embedding = weights["patch_embedding.weight"].movedim(1, -1).flatten(1)
-        x = F.linear(slots.tokens.flatten(0, 1), embedding, weights["patch_embedding.bias"])
-        with mixed_precision(self.device):
-            for layer in range(SHAPE.num_layers):
-                prefix = f"blocks.{layer}."
-                own = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
-                heads = self.before(own, x, condition, rotary)
-                stored.append((heads[1], heads[2]))
-                attended = self._attend(heads, slots.sees, [block[layer] for block in past])
-                x = self.after(own, x, attended, condition, text)
-        shift, scale = (weights["head.modulation"] + time[:, None])[:, :, None].unbind(1)
-        return _linear(weights, "head.head", _modulated(x, shift, scale)).view_as(slots.tokens), stored
+        x = F.linear(slots.tokens.reshape(len(rotary), ROW_TOKENS, -1), embedding, weights["patch_embedding.bias"])
+        for layer in range(SHAPE.num_layers):
+            prefix = f"blocks.{layer}."
+            own = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+            with mixed_precision(self.device):
+                projected = self.before(own, x, condition, rotary)
+            queries, keys, values = (part.view(count, clips, tokens, -1).unbind() for part in projected)
+            stored = list(zip(keys, values, strict=True))
+            yield stored
+            attended = _attend(queries, [*(block[layer] for block in past), *stored], slots.sees)
+            with mixed_precision(self.device):
+                x = self.after(own, x, attended.view_as(x), condition, text)
+        shift, scale = for_each_row(weights["head.modulation"] + time[:, None])[:, :, None].unbind(1)
+        yield _linear(weights, "head.head", _modulated(x, shift, scale)).view_as(slots.tokens)
+
+    def keys_and_values(self, weights: Weights, slots: Slots) -> list[KeysAndValues]:
+        """Return what each slot leaves in the history. It stops once the last layer has made its keys and values."""
+        by_layer = islice(self._layers(weights, slots, ()), SHAPE.num_layers)
+        return list(map(list, zip(*by_layer, strict=True)))
+
+    def velocities(self, weights: Weights, slots: Slots, past: Sequence[KeysAndValues]) -> Tensor:
+        *_, velocities = self._layers(weights, slots, past)
+        assert isinstance(velocities, Tensor)
+        return velocities

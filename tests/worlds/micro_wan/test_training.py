@@ -3,28 +3,24 @@
 import numpy as np
 import pytest
 import torch
-from einops import rearrange
 
 import inference
 from inference.config.compose import quoted
 from inference.worlds.micro.scenes import all_captions
 from inference.worlds.micro_wan.scenes import STILL_FRAMES
 from scripts.training.micro_wan.autoencoder import new_autoencoder
-from scripts.training.micro_wan.clips import Painter, Tracks, random_clips, track_arrays
+from scripts.training.micro_wan.clips import Painter, Tracks, as_tokens, random_clips, track_arrays
 from scripts.training.micro_wan.distillation import merged, new_lora
-from scripts.training.micro_wan.flow import Context, Sight
+from scripts.training.micro_wan.examples import Context, Sight
 from scripts.training.micro_wan.folder import CAPTION_ROWS, read_part, start_folder, write_part
-from scripts.training.micro_wan.transformer import Transformer, new_weights
+from scripts.training.micro_wan.start import new_weights
+from scripts.training.micro_wan.transformer import WHOLE, Transformer
 
 pytestmark = pytest.mark.slow
 
 
 def jittered(weights):
     return {name: weight + 0.05 * torch.randn_like(weight) for name, weight in weights.items()}
-
-
-def as_tokens(latents):
-    return rearrange(latents, "1 c (b f) (h p) (w q) -> b 1 (f h w) (p q c)", f=3, p=2, q=2)
 
 
 @pytest.mark.parametrize("kind", ["pan", "hiding"])
@@ -42,12 +38,15 @@ def test_training_computes_the_products_velocities_through_a_change_of_prompt(tm
     write_part(tmp_path, "lora", jittered(new_lora(new_weights())))
     pipe = inference.load("model=micro_wan", f"model.root={quoted(tmp_path)}", "num_inference_steps=1", "device=cpu")
     noise, timed = torch.randn(1, 16, 21, 16, 16), [(0, all_captions()[5]), (57 / 16, all_captions()[9])]
-    made = as_tokens(pipe(timed, latents=noise, output_type="latent").latents)
+    made = as_tokens(pipe(timed, latents=noise, output_type="latent").latents.transpose(1, 2))
 
     transformer = Transformer(torch.load(tmp_path / CAPTION_ROWS))
     weights = merged(read_part(tmp_path, "flow"), read_part(tmp_path, "lora"))
     captions = torch.tensor([5] * 5 + [9] * 2)[:, None]
-    for sight, blocks in [(Sight(), slice(0, 5)), (Sight(refreshed=range(2, 5)), slice(5, 7))]:
-        context = Context(made, torch.zeros(7, 1), captions, sight)
-        velocity = context.velocity(transformer, weights, as_tokens(noise), torch.ones(7, 1))
-        assert relative_error((as_tokens(noise) - velocity)[blocks], made[blocks]) < 1e-5
+    for sight in [Sight(range(5)), Sight(range(5, 7), refreshed=range(2, 5))]:
+        blocks = list(sight.targets)
+        context = Context(made, torch.zeros(7, 1), captions[: sight.targets.stop], sight, WHOLE)
+        noisy = as_tokens(noise.transpose(1, 2))[blocks]
+        slots = context.slots(noisy, torch.ones(len(blocks), 1))
+        velocities = transformer.velocities(weights, slots, context.past(transformer, weights))
+        assert relative_error(noisy - velocities, made[blocks]) < 1e-5
