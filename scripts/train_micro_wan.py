@@ -14,9 +14,9 @@ from functools import partial
 import torch
 
 from scripts.training.micro_wan.autoencoder import fit_encoder, new_autoencoder, train_decoder
-from scripts.training.micro_wan.clips import Latents, Painter, Tracks, encoded, random_tracks
+from scripts.training.micro_wan.clips import Painter, Tracks, encoded, random_tracks
 from scripts.training.micro_wan.distillation import new_lora, train_lora
-from scripts.training.micro_wan.examples import Examples
+from scripts.training.micro_wan.examples import Examples, colour_emphasis
 from scripts.training.micro_wan.flow import train_flow
 from scripts.training.micro_wan.folder import CAPTION_ROWS, read_part, start_folder, write_part
 from scripts.training.micro_wan.start import new_weights
@@ -43,8 +43,8 @@ def arguments() -> argparse.Namespace:
     return args
 
 
-def encoded_clips(args: argparse.Namespace) -> dict[str, Latents]:
-    """Draw the clips, train the autoencoder on them, and return them encoded."""
+def prepare_examples(args: argparse.Namespace) -> Examples:
+    """Draw the clips, train the autoencoder on them, and return the examples that they make once encoded."""
     painter, tracks = Painter(args.device), random_tracks(args.clips, args.seed, args.device)
     together = Tracks(*(torch.cat(field) for field in zip(*tracks.values(), strict=True)))
     network = new_autoencoder().to(args.device)
@@ -56,7 +56,8 @@ def encoded_clips(args: argparse.Namespace) -> dict[str, Latents]:
         print("Training the decoder.", flush=True)
         train_decoder(network, together, painter, args.batch, args.vae_minutes)
     write_part(args.folder, "codec", network.state_dict())
-    return {kind: encoded(clips, painter, network.encoder) for kind, clips in tracks.items()}
+    latents = {kind: encoded(clips, painter, network.encoder) for kind, clips in tracks.items()}
+    return Examples(latents, args.batch, colour_emphasis(network.encoder))
 
 
 def trainable(weights: Weights, device: torch.device) -> Weights:
@@ -95,7 +96,7 @@ def main() -> None:
     if not args.carry_on:
         start_folder(root)
 
-    examples = Examples(encoded_clips(args), args.batch)
+    examples = prepare_examples(args)
     transformer = Transformer(torch.load(root / CAPTION_ROWS).to(device), compiled=True)
     weights = trainable(read_part(root, "flow") or new_weights(), device)
     if args.dit_minutes:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from scripts.training.micro_wan.examples import Context, Example, Examples, without_captions
@@ -70,14 +69,15 @@ def denoising_path(transformer: Transformer, weights: Weights, example: Example)
     return path
 
 
-def distillation_loss(transformer: Transformer, weights: Weights, lora: Weights, example: Example) -> Tensor:
+def distillation_loss(transformer: Transformer, weights: Weights, lora: Weights, examples: Examples) -> Tensor:
     """Return the error of one step to the path's end, from the sampler's last level and from two of the others."""
+    example = examples.draw(WHOLE_SHARE)
     path, context = denoising_path(transformer, weights, example), example.context
     adapted = merged(weights, lora)
     past, errors = context.past(transformer, adapted), []
     for level in (*random.sample(SAMPLER_LEVELS[:-1], 2), SAMPLER_LEVELS[-1]):
         velocity = transformer.velocities(adapted, context.slots(path[level], _sigmas(context, level)), past)
-        error = F.mse_loss(path[level] - level * velocity, path[0])
+        error = examples.error(path[level] - level * velocity, path[0])
         errors.append(error / level**3)
     return torch.stack(errors).mean()
 
@@ -88,5 +88,5 @@ def train_lora(
     """Yield the number of steps after each one."""
     optimiser = Optimiser(lora, lambda name: False, minutes, rate)
     while not optimiser.done:
-        optimiser.step(distillation_loss(transformer, weights, lora, examples.draw(WHOLE_SHARE)))
+        optimiser.step(distillation_loss(transformer, weights, lora, examples))
         yield optimiser.steps

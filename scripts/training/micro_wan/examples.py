@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inference.families.wan.micro_vae import Encoder
 from inference.worlds.micro_wan.scenes import CLIP_BLOCKS
 from scripts.training.micro_wan.clips import Batch, Latents, as_latents, as_tokens
 from scripts.training.micro_wan.transformer import WHOLE, Grid, KeysAndValues, Slots, Transformer, Weights
 
-KINDS = {"pan": 0.46, "cut": 0.28, "start": 0.18, "hiding": 0.08}
+KINDS = {"pan": 0.43, "cut": 0.27, "start": 0.18, "hiding": 0.12}
 """The share of each kind of example. A "start" is a video's first block alone, and always has the whole frame."""
 QUARTER = Grid(4, 4)
 EXAMPLE_TOKENS = 800
@@ -20,6 +21,7 @@ EXAMPLE_TOKENS = 800
 EMPTY_CAPTIONS = 2
 """The last captions are the empty text, and padding alone."""
 SHIFT = 2.5
+COLOUR_WEIGHT = 6
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def worn(batch: Batch) -> Tensor:
     spots = torch.rand(len(latents), 1, 1, *batch.grid, device=latents.device) < _amounts(0.2, 0.2, latents)
     latents = latents.lerp(elsewhere, 0.7 * spots.repeat_interleave(2, dim=3).repeat_interleave(2, dim=4))
     blurred = F.avg_pool2d(latents.flatten(0, 1), 3, 1, 1, count_include_pad=False).view_as(latents)
-    latents = latents.lerp(blurred, _amounts(0.45, 0.7, latents))
+    latents = latents.lerp(blurred, _amounts(0.3, 0.5, latents))
     return as_tokens(latents + _amounts(0.4, 0.15, latents) * torch.randn_like(latents))
 
 
@@ -139,12 +141,25 @@ def without_captions(context: Context, share: float, caption_count: int) -> Cont
     return replace(context, captions=torch.where(chance(share, each_clip), empty, context.captions))
 
 
+def colour_emphasis(encoder: Encoder) -> Tensor:
+    """Return weights for a token's values that favour colour. That is where objects show, and textures hardly do."""
+    components = encoder.weight.detach().unflatten(1, (-1, 3))
+    colour_share = components.var(dim=2, correction=0).sum(dim=1) / components.square().mean(dim=2).sum(dim=1)
+    weights = 1 + (COLOUR_WEIGHT - 1) * colour_share
+    return (weights / weights.mean()).repeat(4)
+
+
 @dataclass(frozen=True)
 class Examples:
     """Draws examples. Some have the whole frame, and the others a quarter of it, which costs far less."""
 
     clips: dict[str, Latents]
     batch: int
+    emphasis: Tensor
+    """The weight that each of a token's values has in a loss."""
+
+    def error(self, predicted: Tensor, wanted: Tensor) -> Tensor:
+        return (self.emphasis * (predicted - wanted).square()).mean()
 
     def draw(self, whole_share: float) -> Example:
         kind = random.choices(list(KINDS), list(KINDS.values()))[0]

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from scripts.training.micro_wan.examples import Example, Examples, chance, random_sigmas, staggered, without_captions
+from scripts.training.micro_wan.examples import Examples, chance, random_sigmas, staggered, without_captions
 from scripts.training.micro_wan.transformer import Transformer, Weights
 from scripts.training.optimiser import Optimiser
 
@@ -15,15 +14,16 @@ FIRST_WHOLE_SHARE, LAST_WHOLE_SHARE = 0.1, 0.55
 """The share of the examples that have the whole frame, which grows as training goes on."""
 
 
-def flow_loss(transformer: Transformer, weights: Weights, example: Example) -> Tensor:
-    kind, context, targets = example
+def flow_loss(transformer: Transformer, weights: Weights, examples: Examples, whole_share: float) -> Tensor:
+    kind, context, targets = examples.draw(whole_share)
     if kind != "hiding":
         context = staggered(without_captions(context, 0.1, len(transformer.caption_rows)), 0.15)
     captions = context.target_captions
     sigmas = random_sigmas(captions).masked_fill(chance(0.08, captions), 1)
     noise = torch.randn_like(targets)
     slots = context.slots(targets.lerp(noise, sigmas[..., None, None]), sigmas)
-    return F.mse_loss(transformer.velocities(weights, slots, context.past(transformer, weights)), noise - targets)
+    velocities = transformer.velocities(weights, slots, context.past(transformer, weights))
+    return examples.error(velocities, noise - targets)
 
 
 def train_flow(
@@ -33,6 +33,6 @@ def train_flow(
     optimiser = Optimiser(weights, lambda name: name.startswith("blocks."), minutes, rate)
     while not optimiser.done:
         whole_share = FIRST_WHOLE_SHARE + (LAST_WHOLE_SHARE - FIRST_WHOLE_SHARE) * optimiser.progress
-        losses = [flow_loss(transformer, weights, examples.draw(whole_share)) for _ in range(EXAMPLES_IN_A_STEP)]
+        losses = [flow_loss(transformer, weights, examples, whole_share) for _ in range(EXAMPLES_IN_A_STEP)]
         optimiser.step(torch.stack(losses).mean())
         yield optimiser.steps
