@@ -32,7 +32,7 @@ Stage = Callable[[], Iterator[int]]
 def arguments() -> argparse.Namespace:
     parser = training_parser("micro_wan", vae_minutes=12, dit_minutes=95)
     parser.add_argument("--lora-minutes", type=float, default=15)
-    parser.add_argument("--lora-rate", type=float, default=1e-3)
+    parser.add_argument("--lora-rate", type=float, default=2e-3)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--workers", type=int, default=1, help="on a CPU, the cores that train the DiT together")
     parser.add_argument("--batch", type=int, default=1, help="multiplies the clips in each step; raise it on a GPU")

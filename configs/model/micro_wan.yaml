@@ -5,7 +5,7 @@ width: 128
 model:
   name: micro_wan
   dtype: float32
-  root: "" # no weights are shipped; give the folder that scripts/train_micro_wan.py wrote
+  root: builtin://micro_wan
   config: ${model.root}/config.json
   weights: ${model.root}
   weights_file: micro_wan.pt

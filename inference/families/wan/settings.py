@@ -159,7 +159,6 @@ class WanBasedSettings(ModelSettings):
         return self.weights, self.weights_file, self.weights_key, self.lora, self.lora_alpha, self.shape, self.dtype
 
     def check(self, settings: Settings) -> None:
-        require(self.root, f"model={self.name} comes without weights. Give model.root=FOLDER, which holds yours.")
         super().check(settings)
         require_whole("model.layers", 1 if self.layers is None else self.layers, 1, 1000)
         alpha = self.lora_alpha

@@ -15,7 +15,7 @@ from scripts.training.micro_wan.examples import Context, Example, Examples, with
 from scripts.training.micro_wan.transformer import Transformer, Weights
 from scripts.training.optimiser import Optimiser
 
-RANK = 32
+RANK = 24
 ADAPTED = ("self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "cross_attn.o", "ffn.0", "ffn.2")
 ALSO_ADAPTED = ("time_projection.1", "head.head")
 PATH = (1, 0.9, 0.75, 0.62, 0.5, 0.36, 0.22, 0.1, 0)
@@ -25,6 +25,8 @@ SAMPLER_LEVELS = (1, 0.9, 0.75, 0.5)
 GUIDANCE, LEAST_GUIDED = 2.0, 0.75
 """The flow model is guided by its caption while the noise is at least this high."""
 WHOLE_SHARE = 0.4
+CONTRAST_WEIGHT = 8
+"""Regression alone gives the mean of what it cannot foresee, and so a little blur that grows from block to block."""
 
 
 def new_lora(weights: Weights) -> Weights:
@@ -69,6 +71,11 @@ def denoising_path(transformer: Transformer, weights: Weights, example: Example)
     return path
 
 
+def _contrast(tokens: Tensor) -> Tensor:
+    """Return the deviation of each latent channel within each block of each clip."""
+    return tokens.unflatten(3, (4, -1)).std(dim=(2, 3))
+
+
 def distillation_loss(transformer: Transformer, weights: Weights, lora: Weights, examples: Examples) -> Tensor:
     """Return the error of one step to the path's end, from the sampler's last level and from two of the others."""
     example = examples.draw(WHOLE_SHARE)
@@ -77,7 +84,8 @@ def distillation_loss(transformer: Transformer, weights: Weights, lora: Weights,
     past, errors = context.past(transformer, adapted), []
     for level in (*random.sample(SAMPLER_LEVELS[:-1], 2), SAMPLER_LEVELS[-1]):
         velocity = transformer.velocities(adapted, context.slots(path[level], _sigmas(context, level)), past)
-        error = examples.error(path[level] - level * velocity, path[0])
+        drawn = path[level] - level * velocity
+        error = examples.error(drawn, path[0]) + CONTRAST_WEIGHT * (_contrast(drawn) - _contrast(path[0])).square().mean()
         errors.append(error / level**3)
     return torch.stack(errors).mean()
 

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-import inference
-from inference.errors import InputError
 from inference.worlds.micro.scenes import RADIUS, SIZE
 from inference.worlds.micro_wan.checker import check_caption, following, sighting
 from inference.worlds.micro_wan.recall import PREFIX_FRAMES, RecallClip
@@ -58,8 +56,3 @@ def test_the_prefix_hides_what_must_come_back():
     assert clip.recalled(prefix[-BLOCK_FRAMES:]) == 0
     shown = [clip.each_recalled(frames) for frames in blocks_of(clip.clips[0])]
     assert np.sum(shown, axis=0).tolist() == [1, 1, 1, 1]
-
-
-def test_the_model_asks_for_the_folder_of_its_weights():
-    with pytest.raises(InputError, match=r"comes without weights\. Give model\.root=FOLDER"):
-        inference.load("model=micro_wan")
