@@ -39,7 +39,7 @@ SETTINGS = {
         "kv=window kv.budget=3",
         "model.sampler.positions=absolute",
         "model.sampler.positions=slot",
-        "model.sampler.positions=slot model.sampler.sink_decay=0.99",
+        "model.sampler.positions=slot model.sampler.sink_decay=0.999",
         "kv=digest kv.budget=3",
         "kv=archive kv.budget=3",
         "kv._target_=examples.infinity_rope.InfinityRope kv.budget=3",
@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=50_000, help="the default is far from any used in tuning")
     parser.add_argument("--method", action="append", help="overrides for one row, in place of the usual rows")
     args = parser.parse_intermixed_args()
-    loaded = inference.load("model=micro_wan", "model.trained_frames=null", "progress=false", *args.overrides)
+    loaded = inference.load("model=micro_wan", "progress=false", *args.overrides)
     header = ["Setting", "Following, % (worst)", "After a change, %", "Colour shift", "Detail, %", "GFLOP"]
     print_table(header + ["Recall, %"] * (args.table == "kv"), [])
     for setting in args.method or SETTINGS[args.table]:

@@ -3,6 +3,7 @@
 import os
 import random
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,14 +15,16 @@ from torch import Tensor
 from inference.families.wan.micro_vae import Encoder
 from inference.worlds.micro.photographs import ZOOMS, photograph
 from inference.worlds.micro.scenes import RADIUS, SIZE, all_captions, stencil
-from inference.worlds.micro_wan.scenes import CLIP_BLOCKS, LOOKS, Clip, hiding_clips, pan_clip
-from inference.worlds.nano.scenes import COLOURS
+from inference.worlds.micro_wan.scenes import ABSENT, BLOCK_FRAMES, CLIP_BLOCKS, LOOKS, Clip, hiding_clips, pan_clip
+from inference.worlds.nano.scenes import COLOURS, SHAPES
 from scripts.training.micro_wan.transformer import WHOLE, Grid
 
 PHOTOGRAPHS = tuple((name, zoom) for name, zooms in ZOOMS.items() for zoom in zooms)
 SHARES = {"pan": 0.5, "cut": 0.2, "hiding": 0.3}
 """The kinds of clip. In a "cut", the first block is from long before the others, as a long video's sinks are."""
 LONGEST_CUT = 8
+LAPSE_SHARE = 0.4
+"""In this share of the clips, the history shows the object wrongly, and the model learns to put it right."""
 CLIPS_PER_TASK = 64
 ENCODED_TOGETHER = 4
 
@@ -34,12 +37,32 @@ class Tracks(NamedTuple):
     camera: Tensor
     things: Tensor
     targets: Tensor
-    """The things as the model should draw them, which differ from `things` only in hiding clips."""
+    """The things as the model should draw them, which differ from `things` where those hide or lapse."""
     captions: Tensor
     """Each block's index in `all_captions()`."""
 
     def select(self, clips: Tensor | slice) -> "Tracks":
         return Tracks(*(field[clips] for field in self))
+
+
+def with_lapses(clip: Clip, rng: np.random.Generator) -> Clip:
+    """Return the clip with the faults of a generated object: it is lost, has the wrong shape or lumps, or has a twin."""
+    things = clip.things.copy()
+    lapse = rng.choice(["lost", "shape", "lumps", "twin"])
+    first_block = rng.choice([0, rng.integers(CLIP_BLOCKS - 1)])
+    faulty = things[first_block * BLOCK_FRAMES :]
+    looks = faulty[:, 0, 0].copy()
+
+    def reshaped() -> np.ndarray:
+        same_colour = looks - looks % len(SHAPES)
+        return np.where(looks == ABSENT, ABSENT, same_colour + rng.integers(len(SHAPES)))
+
+    faulty[:, 0, 0] = ABSENT if lapse == "lost" else reshaped()
+    if lapse in ("lumps", "twin"):
+        reach = RADIUS if lapse == "lumps" else SIZE // 2
+        faulty[:, 1, 0] = reshaped()
+        faulty[:, 1, 1:] = faulty[:, 0, 1:] + rng.integers(-reach, reach + 1, size=2)
+    return replace(clip, things=things)
 
 
 def random_clips(kind: str, rng: np.random.Generator) -> tuple[Clip, Clip]:
@@ -48,7 +71,7 @@ def random_clips(kind: str, rng: np.random.Generator) -> tuple[Clip, Clip]:
         return hiding_clips(rng)
     skipped = int(rng.integers(1, LONGEST_CUT + 1)) if kind == "cut" else 0
     clip = pan_clip(rng, CLIP_BLOCKS + skipped).blocks([0, *range(skipped + 1, skipped + CLIP_BLOCKS)])
-    return clip, clip
+    return (with_lapses(clip, rng) if rng.random() < LAPSE_SHARE else clip), clip
 
 
 def track_arrays(kind: str, count: int, seed: list[int]) -> list[np.ndarray]:

@@ -24,7 +24,7 @@ SAMPLER_LEVELS = (1, 0.9, 0.75, 0.5)
 """The noise levels of micro_wan's four steps."""
 GUIDANCE, LEAST_GUIDED = 2.0, 0.75
 """The flow model is guided by its caption while the noise is at least this high."""
-WHOLE_SHARE = 0.4
+WHOLE_SHARE = 0.7
 CONTRAST_WEIGHT = 8
 """Regression alone gives the mean of what it cannot foresee, and so a little blur that grows from block to block."""
 

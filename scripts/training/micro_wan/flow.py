@@ -10,7 +10,7 @@ from scripts.training.micro_wan.transformer import Transformer, Weights
 from scripts.training.optimiser import Optimiser
 
 EXAMPLES_IN_A_STEP = 2
-FIRST_WHOLE_SHARE, LAST_WHOLE_SHARE = 0.1, 0.55
+FIRST_WHOLE_SHARE, LAST_WHOLE_SHARE = 0.1, 0.9
 """The share of the examples that have the whole frame, which grows as training goes on."""
 
 

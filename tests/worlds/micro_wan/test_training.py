@@ -7,9 +7,9 @@ import torch
 import inference
 from inference.config.compose import quoted
 from inference.worlds.micro.scenes import all_captions
-from inference.worlds.micro_wan.scenes import STILL_FRAMES
+from inference.worlds.micro_wan.scenes import ABSENT, LOOKS, STILL_FRAMES, pan_clip
 from scripts.training.micro_wan.autoencoder import new_autoencoder
-from scripts.training.micro_wan.clips import Painter, Tracks, as_tokens, random_clips, track_arrays
+from scripts.training.micro_wan.clips import Painter, Tracks, as_tokens, random_clips, track_arrays, with_lapses
 from scripts.training.micro_wan.distillation import merged, new_lora
 from scripts.training.micro_wan.examples import Context, Sight
 from scripts.training.micro_wan.folder import CAPTION_ROWS, read_part, start_folder, write_part
@@ -29,6 +29,18 @@ def test_the_painter_draws_the_worlds_clips(kind):
     clip, _ = random_clips(kind, np.random.default_rng([0]))
     painted = Painter(torch.device("cpu"))(tracks, tracks.things)[0, STILL_FRAMES:]
     assert np.abs(painted.numpy() - clip.draw()).max() < 1.51
+
+
+def test_lapses_change_the_object_but_never_its_colour():
+    rng, changed = np.random.default_rng(0), 0
+    for _ in range(40):
+        clip = pan_clip(rng)
+        lapsed = with_lapses(clip, rng)
+        changed += not np.array_equal(lapsed.things, clip.things)
+        for true, shown in zip(clip.things[:, 0, 0], lapsed.things[..., 0], strict=True):
+            colours = {LOOKS[look][0] for look in shown if look != ABSENT}
+            assert colours <= (set() if true == ABSENT else {LOOKS[true][0]})
+    assert changed >= 25
 
 
 def test_training_computes_the_products_velocities_through_a_change_of_prompt(tmp_path, relative_error):
