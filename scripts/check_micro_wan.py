@@ -28,7 +28,7 @@ from inference.worlds.nano.scenes import Frames
 from scripts.timing import add_timer, arguments, print_table, seconds
 
 SHOWN = 6
-HISTORIES = ("kv=full", "kv=native", "kv=window kv.budget=1")
+HISTORIES = ("kv=full", "kv=native", "kv=window kv.budget=1", "kv=archive kv.budget=1", "kv=archive kv.budget=0.5")
 
 
 def _seeds(args: argparse.Namespace) -> range:

@@ -34,6 +34,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--lora-minutes", type=float, default=15)
     parser.add_argument("--lora-rate", type=float, default=2e-3)
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--bf16", action="store_true", help="faster on a GPU, or on a CPU that multiplies in bf16")
     parser.add_argument("--workers", type=int, default=1, help="on a CPU, the cores that train the DiT together")
     parser.add_argument("--batch", type=int, default=1, help="multiplies the clips in each step; raise it on a GPU")
     parser.add_argument("--clips", type=int, default=3000, help="clips in all, which take 0.2 MB each")
@@ -97,7 +98,7 @@ def main() -> None:
         start_folder(root)
 
     examples = prepare_examples(args)
-    transformer = Transformer(torch.load(root / CAPTION_ROWS).to(device), compiled=True)
+    transformer = Transformer(torch.load(root / CAPTION_ROWS).to(device), compiled=True, bf16=args.bf16)
     weights = trainable(read_part(root, "flow") or new_weights(), device)
     if args.dit_minutes:
         print("Training the flow model.", flush=True)

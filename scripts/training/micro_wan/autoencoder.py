@@ -10,7 +10,6 @@ from inference.families.wan.micro_vae import GROUP_FRAMES, Autoencoder, Encoder,
 from inference.families.wan.taehv import LATENT_CHANNELS, MemoryBlock
 from inference.worlds.micro.scenes import SIZE
 from scripts.training.micro_wan.clips import Painter, Tracks
-from scripts.training.micro_wan.transformer import mixed_precision
 from scripts.training.optimiser import Optimiser
 
 LATENT_FRAMES = 3
@@ -64,7 +63,7 @@ def decoder_loss(network: Autoencoder, frames: Tensor) -> Tensor:
     with torch.no_grad():
         latents = rearrange(network.encoder(frames.flatten(0, 1)), "(clips f) c h w -> f clips c h w", f=LATENT_FRAMES)
     amount = MOST_NOISE * torch.rand(len(frames), 1, 1, 1, device=frames.device)
-    with mixed_precision(frames.device):
+    with torch.autocast(frames.device.type, torch.bfloat16, enabled=frames.is_cuda):
         decoded = network.decoder(latents + amount * torch.randn_like(latents), {})
     error = rearrange(decoded.float(), "f clips rgb h w -> clips f h w rgb") - frames / 255
     edges = error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
@@ -73,7 +72,9 @@ def decoder_loss(network: Autoencoder, frames: Tensor) -> Tensor:
 
 def train_decoder(network: Autoencoder, tracks: Tracks, painter: Painter, batch: int, minutes: float) -> None:
     last_layer = f"{len(network.decoder) - 1}."
-    optimiser = Optimiser(network.decoder, lambda name: not name.startswith(last_layer), minutes, RATE, convolutions=True)
+    optimiser = Optimiser(
+        network.decoder, lambda name: not name.startswith(last_layer), minutes, RATE, convolutions=True
+    )
     while not optimiser.done:
         top, left = (random.randint(0, SIZE - SIDE) for _ in range(2))
         frames = _frames(tracks, painter, batch * CLIPS_IN_A_STEP)[:, :, top : top + SIDE, left : left + SIDE]

@@ -46,7 +46,7 @@ class Tracks(NamedTuple):
 
 
 def with_lapses(clip: Clip, rng: np.random.Generator) -> Clip:
-    """Return the clip with the faults of a generated object: it is lost, has the wrong shape or lumps, or has a twin."""
+    """Return the clip with a generated object's faults: it is lost, has the wrong shape or lumps, or has a twin."""
     things = clip.things.copy()
     lapse = rng.choice(["lost", "shape", "lumps", "twin"])
     first_block = rng.choice([0, rng.integers(CLIP_BLOCKS - 1)])
@@ -147,10 +147,11 @@ class Painter:
 
 
 class Batch(NamedTuple):
-    """Parts of clips. `history` and `targets` are tokens [blocks, clips, tokens, 64], and `captions` [blocks, clips]."""
+    """Parts of clips. `captions` is [blocks, clips], and the other tensors are [blocks, clips, tokens, 64]."""
 
     history: Tensor
     targets: Tensor
+    on_objects: Tensor
     captions: Tensor
     grid: Grid
 
@@ -160,6 +161,8 @@ class Latents(NamedTuple):
 
     history: Tensor
     targets: Tensor
+    on_objects: Tensor
+    """Whether each of the targets' values lies on an object."""
     captions: Tensor
 
     def sample(self, count: int, blocks: int, grid: Grid, stride: int = 1) -> Batch:
@@ -169,12 +172,14 @@ class Latents(NamedTuple):
         """
         clips = torch.randint(len(self.captions), (count,), device=self.captions.device)
         height, width = (2 * side for side in grid)
-        top, left = (random.randrange(0, 2 * (whole - side) + 1, stride) for whole, side in zip(WHOLE, grid, strict=True))
-        history, targets = (
-            as_tokens(latents[clips, : 3 * blocks, :, top : top + height, left : left + width].float())
-            for latents in (self.history, self.targets)
+        top, left = (
+            random.randrange(0, 2 * (whole - side) + 1, stride) for whole, side in zip(WHOLE, grid, strict=True)
         )
-        return Batch(history, targets, self.captions[clips, :blocks].T, grid)
+        history, targets, on_objects = (
+            as_tokens(latents[clips, : 3 * blocks, :, top : top + height, left : left + width].float())
+            for latents in (self.history, self.targets, self.on_objects.expand_as(self.targets))
+        )
+        return Batch(history, targets, on_objects, self.captions[clips, :blocks].T, grid)
 
 
 def as_tokens(latents: Tensor) -> Tensor:
@@ -184,6 +189,16 @@ def as_tokens(latents: Tensor) -> Tensor:
 def as_latents(tokens: Tensor, grid: Grid) -> Tensor:
     pattern = "blocks clips (f h w) (p q c) -> clips (blocks f) c (h p) (w q)"
     return rearrange(tokens, pattern, h=grid.rows, w=grid.columns, p=2, q=2)
+
+
+def object_cover(things: Tensor, latents: Tensor) -> Tensor:
+    """Return which places of the latents an object touches, as [clips, latent frames, 1, rows, columns]."""
+    look, x, y = things.long()[..., None].unbind(3)
+    spacing = SIZE // latents.shape[-1]
+    centres = torch.arange(spacing // 2, SIZE, spacing, device=things.device)
+    rows, columns = ((centres - corner + spacing // 2) % SIZE < 2 * RADIUS + spacing for corner in (y, x))
+    covered = ((rows & (look != ABSENT))[..., None] & columns[..., None, :]).any(dim=2)
+    return covered.unflatten(1, (latents.shape[1], -1)).any(dim=2, keepdim=True)
 
 
 @torch.no_grad()
@@ -197,4 +212,4 @@ def encoded(tracks: Tracks, painter: Painter, encoder: Encoder) -> Latents:
 
     history = latents(tracks.things)
     targets = history if torch.equal(tracks.things, tracks.targets) else latents(tracks.targets)
-    return Latents(history, targets, tracks.captions)
+    return Latents(history, targets, object_cover(tracks.targets, targets), tracks.captions)

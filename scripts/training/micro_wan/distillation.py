@@ -56,7 +56,7 @@ def _sigmas(context: Context, level: float) -> Tensor:
 @torch.no_grad()
 def denoising_path(transformer: Transformer, weights: Weights, example: Example) -> dict[float, Tensor]:
     """Return the example's blocks at each level of `PATH`, by Adams-Bashforth steps from pure noise."""
-    kind, context, targets = example
+    kind, context, targets, _ = example
     past, uncaptioned = context.past(transformer, weights), without_captions(context, 1, len(transformer.caption_rows))
     path, earlier = {1.0: torch.randn_like(targets)}, None
     for level, next_level in pairwise(PATH):
@@ -85,7 +85,8 @@ def distillation_loss(transformer: Transformer, weights: Weights, lora: Weights,
     for level in (*random.sample(SAMPLER_LEVELS[:-1], 2), SAMPLER_LEVELS[-1]):
         velocity = transformer.velocities(adapted, context.slots(path[level], _sigmas(context, level)), past)
         drawn = path[level] - level * velocity
-        error = examples.error(drawn, path[0]) + CONTRAST_WEIGHT * (_contrast(drawn) - _contrast(path[0])).square().mean()
+        contrast_error = (_contrast(drawn) - _contrast(path[0])).square().mean()
+        error = example.error(drawn, path[0]) + CONTRAST_WEIGHT * contrast_error
         errors.append(error / level**3)
     return torch.stack(errors).mean()
 

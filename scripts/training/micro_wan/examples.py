@@ -22,6 +22,8 @@ EMPTY_CAPTIONS = 2
 """The last captions are the empty text, and padding alone."""
 SHIFT = 2.5
 COLOUR_WEIGHT = 6
+OBJECT_WEIGHT = 4
+"""An object covers a small part of the frame, so its errors count for more than the ground's."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,11 @@ class Example(NamedTuple):
     kind: str
     context: Context
     targets: Tensor
+    importance: Tensor
+    """The weight that each of the targets' values has in a loss."""
+
+    def error(self, predicted: Tensor, wanted: Tensor) -> Tensor:
+        return (self.importance * (predicted - wanted).square()).mean()
 
 
 def chance(share: float, like: Tensor) -> Tensor:
@@ -158,9 +165,6 @@ class Examples:
     emphasis: Tensor
     """The weight that each of a token's values has in a loss."""
 
-    def error(self, predicted: Tensor, wanted: Tensor) -> Tensor:
-        return (self.emphasis * (predicted - wanted).square()).mean()
-
     def draw(self, whole_share: float) -> Example:
         kind = random.choices(list(KINDS), list(KINDS.values()))[0]
         sight = Sight.random(kind)
@@ -171,4 +175,5 @@ class Examples:
         batch = self.clips["pan" if kind == "start" else kind].sample(count, sight.targets.stop, grid, stride)
         clean = torch.zeros(batch.captions.shape, device=batch.captions.device)
         context = Context(worn(batch), clean, batch.captions, sight, grid)
-        return Example(kind, context, batch.targets[sight.targets.start :])
+        importance = self.emphasis * (1 + (OBJECT_WEIGHT - 1) * batch.on_objects)
+        return Example(kind, context, batch.targets[sight.targets.start :], importance[sight.targets.start :])

@@ -15,7 +15,8 @@ FIRST_WHOLE_SHARE, LAST_WHOLE_SHARE = 0.1, 0.9
 
 
 def flow_loss(transformer: Transformer, weights: Weights, examples: Examples, whole_share: float) -> Tensor:
-    kind, context, targets = examples.draw(whole_share)
+    example = examples.draw(whole_share)
+    kind, context, targets, _ = example
     if kind != "hiding":
         context = staggered(without_captions(context, 0.1, len(transformer.caption_rows)), 0.15)
     captions = context.target_captions
@@ -23,7 +24,7 @@ def flow_loss(transformer: Transformer, weights: Weights, examples: Examples, wh
     noise = torch.randn_like(targets)
     slots = context.slots(targets.lerp(noise, sigmas[..., None, None]), sigmas)
     velocities = transformer.velocities(weights, slots, context.past(transformer, weights))
-    return examples.error(velocities, noise - targets)
+    return example.error(velocities, noise - targets)
 
 
 def train_flow(

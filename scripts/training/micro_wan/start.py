@@ -45,7 +45,9 @@ def _aim(weights: Weights, attention: str, head: int, axis: str, offset: float) 
         for part, angle in [("q", offset * rates[pair]), ("k", torch.zeros(()))]:
             weights[f"{attention}.{part}.bias"][channels] = BIAS * torch.stack([angle.cos(), angle.sin()])
             weights[f"{attention}.{part}.weight"][channels] *= 0.1
-            weights[f"{attention}.norm_{part}.weight"][channels] = (pull * SHAPE.head_size**0.5) ** 0.5 * USUAL_RMS / BIAS
+            weights[f"{attention}.norm_{part}.weight"][channels] = (
+                (pull * SHAPE.head_size**0.5) ** 0.5 * USUAL_RMS / BIAS
+            )
 
 
 def _offsets(layer: int, head: int) -> dict[str, float]:

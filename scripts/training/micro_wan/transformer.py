@@ -1,6 +1,7 @@
 """Wan's transformer as a function of its weights, for batches of whole clips. A test ties it to `WanDiT`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -33,10 +34,6 @@ Weights = dict[str, Tensor]
 """Tensors under the names that the released files give them."""
 KeysAndValues = list[tuple[Tensor, Tensor]]
 """One block's keys and values in each layer."""
-
-
-def mixed_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
 
 
 def _linear(weights: Weights, name: str, x: Tensor) -> Tensor:
@@ -121,8 +118,9 @@ def _attend(queries: Sequence[Tensor], blocks: Sequence[tuple[Tensor, Tensor]], 
 class Transformer:
     """Runs any weights on `Slots`. `caption_rows` is [captions, text_len, text_dim]."""
 
-    def __init__(self, caption_rows: Tensor, compiled: bool = False) -> None:
+    def __init__(self, caption_rows: Tensor, compiled: bool = False, bf16: bool = False) -> None:
         self.caption_rows, self.device = caption_rows, caption_rows.device
+        self.precision = partial(torch.autocast, self.device.type, torch.bfloat16, enabled=bf16)
         table = rotary_table(SHAPE.head_size, 0, (CLIP_BLOCKS * BLOCK_FRAMES, *WHOLE), self.device)
         self.rotary = table.unflatten(0, (CLIP_BLOCKS, BLOCK_FRAMES, *WHOLE))
         self.frequencies = frequencies(SHAPE.freq_dim // 2, self.device)
@@ -157,13 +155,13 @@ class Transformer:
         for layer in range(SHAPE.num_layers):
             prefix = f"blocks.{layer}."
             own = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
-            with mixed_precision(self.device):
+            with self.precision():
                 projected = self.before(own, x, condition, rotary)
             queries, keys, values = (part.view(count, clips, tokens, -1).unbind() for part in projected)
             stored = list(zip(keys, values, strict=True))
             yield stored
             attended = _attend(queries, [*(block[layer] for block in past), *stored], slots.sees)
-            with mixed_precision(self.device):
+            with self.precision():
                 x = self.after(own, x, attended.view_as(x), condition, text)
         shift, scale = for_each_row(weights["head.modulation"] + time[:, None])[:, :, None].unbind(1)
         yield _linear(weights, "head.head", _modulated(x, shift, scale)).view_as(slots.tokens)

@@ -20,9 +20,9 @@ def micro_wan():
 def test_the_camera_turns_in_the_first_block_after_a_new_prompt(micro_wan):
     with micro_wan.session(RIGHT, seed=0) as session:
         blocks = iter(session)
-        before = np.concatenate([next(blocks).frames for _ in range(2)])
+        before = np.concatenate([next(blocks) for _ in range(2)])
         session.set_prompt(UP)
-        after = next(blocks).frames
+        after = next(blocks)
     assert check_caption(before, RIGHT)["camera"]
     assert check_caption(before, RIGHT)["colour"]
     assert check_caption(after, UP)["camera"]
