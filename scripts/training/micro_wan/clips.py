@@ -23,6 +23,8 @@ PHOTOGRAPHS = tuple((name, zoom) for name, zooms in ZOOMS.items() for zoom in zo
 SHARES = {"pan": 0.5, "cut": 0.2, "hiding": 0.3}
 """The kinds of clip. In a "cut", the first block is from long before the others, as a long video's sinks are."""
 LONGEST_CUT = 8
+OBJECT_MARGIN = 12
+"""So many pixels around an object count as part of it. Objects grow if only their inside is weighted."""
 LAPSE_SHARE = 0.4
 """In this share of the clips, the history shows the object wrongly, and the model learns to put it right."""
 CLIPS_PER_TASK = 64
@@ -192,11 +194,11 @@ def as_latents(tokens: Tensor, grid: Grid) -> Tensor:
 
 
 def object_cover(things: Tensor, latents: Tensor) -> Tensor:
-    """Return which places of the latents an object touches, as [clips, latent frames, 1, rows, columns]."""
+    """Return which places of the latents are near an object, as [clips, latent frames, 1, rows, columns]."""
     look, x, y = things.long()[..., None].unbind(3)
     spacing = SIZE // latents.shape[-1]
     centres = torch.arange(spacing // 2, SIZE, spacing, device=things.device)
-    rows, columns = ((centres - corner + spacing // 2) % SIZE < 2 * RADIUS + spacing for corner in (y, x))
+    rows, columns = ((centres - corner + OBJECT_MARGIN) % SIZE < 2 * (RADIUS + OBJECT_MARGIN) for corner in (y, x))
     covered = ((rows & (look != ABSENT))[..., None] & columns[..., None, :]).any(dim=2)
     return covered.unflatten(1, (latents.shape[1], -1)).any(dim=2, keepdim=True)
 

@@ -22,8 +22,8 @@ EMPTY_CAPTIONS = 2
 """The last captions are the empty text, and padding alone."""
 SHIFT = 2.5
 COLOUR_WEIGHT = 6
-OBJECT_WEIGHT = 4
-"""An object covers a small part of the frame, so its errors count for more than the ground's."""
+OBJECT_WEIGHT = 3
+"""Errors near an object count for more, except in a first block, where that would draw objects everywhere."""
 
 
 @dataclass(frozen=True)
@@ -175,5 +175,6 @@ class Examples:
         batch = self.clips["pan" if kind == "start" else kind].sample(count, sight.targets.stop, grid, stride)
         clean = torch.zeros(batch.captions.shape, device=batch.captions.device)
         context = Context(worn(batch), clean, batch.captions, sight, grid)
-        importance = self.emphasis * (1 + (OBJECT_WEIGHT - 1) * batch.on_objects)
+        extra_weight = 0 if kind == "start" else OBJECT_WEIGHT - 1
+        importance = self.emphasis * (1 + extra_weight * batch.on_objects)
         return Example(kind, context, batch.targets[sight.targets.start :], importance[sight.targets.start :])
