@@ -22,10 +22,10 @@ PATH = (1, 0.9, 0.75, 0.62, 0.5, 0.36, 0.22, 0.1, 0)
 """The noise levels that the flow model passes."""
 SAMPLER_LEVELS = (1, 0.9, 0.75, 0.5)
 """The noise levels of micro_wan's four steps."""
-GUIDANCE, LEAST_GUIDED = 2.0, 0.75
+GUIDANCE, LEAST_GUIDED = 1.5, 0.75
 """The flow model is guided by its caption while the noise is at least this high."""
 WHOLE_SHARE = 0.7
-CONTRAST_WEIGHT = 8
+CONTRAST_WEIGHT = 4
 """Regression alone gives the mean of what it cannot foresee, and so a little blur that grows from block to block."""
 
 
