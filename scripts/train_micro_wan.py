@@ -1,6 +1,6 @@
 """Train micro_wan, the built-in causal Wan, on clips that this script draws.
 
-python -m scripts.train_micro_wan FOLDER --workers 2
+python -m scripts.train_micro_wan FOLDER --workers 2 --bf16 --rate 2e-3
 python -m scripts.train_micro_wan FOLDER --carry-on --vae-minutes 0 --rate 1.5e-3 --seed 1
 
 The stages are the decoder, the flow model, and the LoRA that distils it. A stage with 0 minutes is left as it is.
@@ -30,8 +30,8 @@ Stage = Callable[[], Iterator[int]]
 
 
 def arguments() -> argparse.Namespace:
-    parser = training_parser("micro_wan", vae_minutes=12, dit_minutes=95)
-    parser.add_argument("--lora-minutes", type=float, default=15)
+    parser = training_parser("micro_wan", vae_minutes=10, dit_minutes=95)
+    parser.add_argument("--lora-minutes", type=float, default=11)
     parser.add_argument("--lora-rate", type=float, default=2e-3)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--bf16", action="store_true", help="faster on a GPU, or on a CPU that multiplies in bf16")
