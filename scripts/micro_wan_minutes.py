@@ -1,7 +1,7 @@
 """What shortcuts and KV methods cost on micro_wan, over videos of a minute with a new prompt every five seconds.
 
-python -m scripts.micro_wan_minutes passes [--videos 8]    preset=realtime and its alternatives
-python -m scripts.micro_wan_minutes kv [--videos 8]        KV methods that read three blocks, with their recall
+python -m scripts.micro_wan_minutes passes [--videos 6]    preset=realtime and its alternatives
+python -m scripts.micro_wan_minutes kv [--videos 6]        KV methods that read three blocks, with their recall
 
 Each figure is a mean over the videos with its 95% interval. Every setting gets the same prompts and seeds.
 """
@@ -41,7 +41,9 @@ SETTINGS = {
         "model.sampler.positions=slot",
         "model.sampler.positions=slot model.sampler.sink_decay=0.999",
         "kv=digest kv.budget=3",
+        "kv=digest kv.budget=3 kv.positions=slot",
         "kv=archive kv.budget=3",
+        "kv=archive kv.budget=3 kv.positions=slot",
         "kv._target_=examples.infinity_rope.InfinityRope kv.budget=3",
         "kv._target_=examples.deep_forcing.DeepForcing kv.budget=3",
         "kv._target_=examples.memrope.MemRope kv.budget=3",
@@ -110,7 +112,7 @@ def recall(pipe: Pipeline, args: argparse.Namespace) -> str:
 
 def main() -> None:
     parser = arguments(__doc__, tables=list(SETTINGS))
-    parser.add_argument("--videos", type=int, default=8)
+    parser.add_argument("--videos", type=int, default=6)
     parser.add_argument("--clips", type=int, default=40, help="of the memory test")
     parser.add_argument("--first-seed", type=int, default=50_000, help="the default is far from any used in tuning")
     parser.add_argument("--method", action="append", help="overrides for one row, in place of the usual rows")

@@ -70,6 +70,14 @@ def test_the_reference_is_advised_if_nothing_saves(tmp_path):
     assert taken(section_of(write_sweep(tmp_path, lines, ["a"]))) == ["exact"]
 
 
+def test_a_lead_within_the_noise_at_the_same_cost_is_not_advised(tmp_path):
+    lines = [
+        Line("kv=full", "reference", scores={"recall": [1, 0, 1, 0, 1, 0], "kv_bytes_peak": 9000, "flops": 8e12}),
+        Line("kv=lucky", scores={"recall": [0, 1, 1, 1, 1, 0], "kv_bytes_peak": 9000, "flops": 8e12}),
+    ]
+    assert taken(section_of(write_sweep(tmp_path, lines))) == ["kv=full"]
+
+
 def test_a_setting_without_recall_is_neither_unbeaten_nor_advised(tmp_path):
     lines = [
         Line("kv=full", "reference", scores={"recall": 1, "kv_bytes_peak": 9000}),

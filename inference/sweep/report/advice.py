@@ -44,6 +44,12 @@ def _is_sound(row: Row, section: Section) -> bool:
     return not (is_frozen or row["starved"] or verdict_of(row, section.metric) == "worse")
 
 
+def _has_an_advantage(row: Row, section: Section) -> bool:
+    """Return whether the setting costs less than the reference, or is clearly better."""
+    gain = section.gain(row["setting"], section.reference)
+    return _saves(row, section) or gain.direction(section.metric) > 0
+
+
 def _candidates(section: Section) -> list[Row]:
     """Return the settings to choose from.
 
@@ -51,7 +57,7 @@ def _candidates(section: Section) -> list[Row]:
     """
     sound = [row for row in section.rows if _is_sound(row, section)]
     if not section.metric.compares:
-        return sound
+        return [row for row in sound if row["role"] == "reference" or _has_an_advantage(row, section)]
     savers = [row for row in sound if _saves(row, section)]
     return savers or [row for row in sound if row["role"] == "reference"]
 
