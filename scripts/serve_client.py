@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -104,4 +103,4 @@ def started_server(overrides: Sequence[str]) -> Iterator[tuple[int, int]]:
                 raise SystemExit("The server did not start.")
             yield int(address.rstrip("/").rpartition(":")[2]), server.pid
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()

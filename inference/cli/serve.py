@@ -1,6 +1,7 @@
 """Watch a video as it is made, and steer it from a browser."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -38,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with Server(model, access, listener) as server:
             model.warm_up()
+            gc.freeze()  # later searches for garbage skip all that is loaded, and so take milliseconds
             # Later warnings are about clients' prompts. Python would keep each one, and the log is not their place.
             warnings.simplefilter("ignore", MagiflowWarning)
             with suppress(KeyboardInterrupt):

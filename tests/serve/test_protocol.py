@@ -183,7 +183,13 @@ def test_the_command_prints_its_address_and_never_its_token_and_ends_cleanly(mon
     token = "a-secret-of-some-length"
     monkeypatch.setenv("MAGIFLOW_TOKEN", token)
     command = [sys.executable, "-m", "inference", "serve", "--port", "0", "num_inference_steps=4", "device=cpu"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
+    ) as server:
         try:
             opening = server.stdout.readline()
             port = int(opening.removeprefix("Open http://127.0.0.1:").removesuffix("/?token=TOKEN\n"))
