@@ -11,6 +11,14 @@ from dataclasses import replace
 
 from inference.errors import MagiflowWarning
 
+OBJECTS_BETWEEN_COLLECTIONS = 700
+
+
+def _collect_garbage_often() -> None:
+    """Keep a server's garbage from piling up. Each search skips all that is loaded by now, and so is quick."""
+    gc.freeze()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="generate's, such as model=micro_wan")
@@ -39,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with Server(model, access, listener) as server:
             model.warm_up()
-            gc.freeze()  # later searches for garbage skip all that is loaded, and so take milliseconds
+            _collect_garbage_often()
             # Later warnings are about clients' prompts. Python would keep each one, and the log is not their place.
             warnings.simplefilter("ignore", MagiflowWarning)
             with suppress(KeyboardInterrupt):
