@@ -2,7 +2,6 @@
 
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from safetensors.torch import save_file
 import inference
 from inference.checkpoint import containers, entries, files
 from inference.config.compose import quoted
+from tests.threads import like_this_thread
 
 PROMPT = "a red circle moves right"
 
@@ -47,7 +47,7 @@ def test_new_pipelines_load_from_several_threads_at_once(overrides):
         start.wait()
         return pipe(PROMPT).frames
 
-    with ThreadPoolExecutor(4) as pool:
+    with like_this_thread(4) as pool:
         videos = list(pool.map(call, [shared, shared, inference.load(*overrides), inference.load(*overrides)]))
     later = inference.load(*overrides)(PROMPT).frames
     assert all(np.array_equal(video, later) for video in videos)

@@ -13,6 +13,7 @@ from inference.checkpoint.text import CachedEncoder
 from inference.cli.main import main
 from inference.errors import InputError, MagiflowWarning
 from inference.kv.eviction import Evicting
+from tests.threads import like_this_thread
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* (draws well only|was made for)")
 
@@ -151,7 +152,7 @@ def test_four_threads_make_a_new_pipelines_first_call(small_wan, family):
         return pipe([RED, BLUE][seed % 2], video=clip, seed=seed, num_frames=20).frames
 
     shared, together = load(), threading.Barrier(4)
-    with ThreadPoolExecutor(4) as pool:
+    with like_this_thread(4) as pool:
         videos = list(pool.map(lambda seed: (together.wait(), make(shared, seed))[1], range(4)))
     alone = load()
     for seed, frames in enumerate(videos):

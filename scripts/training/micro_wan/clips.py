@@ -51,7 +51,7 @@ def with_lapses(clip: Clip, rng: np.random.Generator) -> Clip:
     """Return the clip with a generated object's faults: it is lost, has the wrong shape or lumps, or has a twin."""
     things = clip.things.copy()
     lapse = rng.choice(["lost", "shape", "lumps", "twin"])
-    first_block = rng.choice([0, rng.integers(CLIP_BLOCKS - 1)])
+    first_block = rng.choice([0, int(rng.integers(CLIP_BLOCKS - 1))])
     faulty = things[first_block * BLOCK_FRAMES :]
     looks = faulty[:, 0, 0].copy()
 

@@ -110,8 +110,8 @@ def _attend(queries: Sequence[Tensor], blocks: Sequence[tuple[Tensor, Tensor]], 
     for own, seen in zip(queries, sees, strict=True):
         keys = torch.cat([blocks[slot][0] for slot in seen], dim=1)
         values = torch.cat([blocks[slot][1] for slot in seen], dim=1)
-        heads = (_split(part).transpose(1, 2) for part in (own, keys, values))
-        results.append(F.scaled_dot_product_attention(*heads).transpose(1, 2))
+        own, keys, values = (_split(part).transpose(1, 2) for part in (own, keys, values))
+        results.append(F.scaled_dot_product_attention(own, keys, values).transpose(1, 2))
     return torch.stack(results).contiguous()
 
 
