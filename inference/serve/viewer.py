@@ -86,7 +86,7 @@ class Viewer:
             delivering.cancel()
             await asyncio.gather(delivering, return_exceptions=True)
             if self._take is not None and not self._house.seats.watching:
-                await asyncio.to_thread(gc.collect)  # an error's traceback holds its session in a cycle
+                await asyncio.to_thread(gc.collect)  # ended sessions leave garbage in reference cycles
                 await asyncio.to_thread(return_freed_memory)
 
     async def _ending(self, delivering: asyncio.Task[None]) -> tuple[Message, int]:
