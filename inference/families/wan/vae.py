@@ -1,15 +1,13 @@
-"""The causal VAEs of Wan 2.1 and 2.2. diffusers' `AutoencoderKLWan` encodes, and our own decoder streams."""
+"""The causal VAEs of Wan 2.1 and 2.2. Their files are read as diffusers' `AutoencoderKLWan`."""
 
 import copy
 import threading
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from inference.checkpoint.locate import is_remote
@@ -23,6 +21,7 @@ from inference.core.transfer import upload
 from inference.errors import require_whole
 from inference.families.wan.codec import CausalCodec, Memory
 from inference.families.wan.decoder import WanDecoder
+from inference.families.wan.encoder import WanEncoder
 from inference.families.wan.files import named_sizes, remote_vae, vae_file
 from inference.families.wan.shape import WAN_21_CODEC
 from inference.families.wan.vae_files import open_vae, vae_config
@@ -44,7 +43,7 @@ class _Loaded:
     opened: Any = None
     """The empty network and its checked tensors."""
     decoders: dict[torch.device, WanDecoder] = field(default_factory=dict)
-    encoders: dict[torch.dtype, Any] = field(default_factory=dict)
+    encoders: dict[torch.dtype, WanEncoder] = field(default_factory=dict)
     decoder_lock: threading.Lock = field(default_factory=threading.Lock)
     encoder_lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -129,11 +128,11 @@ class WanVAE(CausalCodec):
         view._runner, view._views = runner, {}
         return view
 
-    def _encoder(self, device: torch.device) -> Any:
-        """Return the network that has the encoder's weights. The caller holds `encoder_lock`."""
+    def _encoder(self, device: torch.device) -> WanEncoder:
+        """Return the encoder in the dtype that is quick on a device. The caller holds `encoder_lock`."""
         encoders, dtype = self._loaded.encoders, quick_dtype(self.dtype, device)
         if dtype not in encoders:
-            encoders[dtype] = self.load_modules(("encoder.", "quant_conv."), dtype, "cpu")
+            encoders[dtype] = WanEncoder(self.load_modules(("encoder.", "quant_conv."), dtype, "cpu"))
         return encoders[dtype]
 
     @torch.no_grad()
@@ -142,21 +141,18 @@ class WanVAE(CausalCodec):
 
         The video's first frame is encoded alone, and the others in fours. An incomplete last group is left out.
         """
-        patch, dtype = self.empty_network.config.patch_size or 1, quick_dtype(self.dtype, video.device)
-        pixels = rearrange(video, "f (h y) (w x) rgb -> 1 (rgb x y) f h w", x=patch, y=patch).to(dtype)
         first, group = 0 if memory else 1, WAN_21_CODEC.time_factor
         sizes = [1] * first + [group] * ((len(video) - first) // group)
-        past = defaultdict(lambda: None, memory or {})  # diffusers' layers keep their recent frames here, by number
+        pieces = video[: sum(sizes)].to(quick_dtype(self.dtype, video.device)).split(sizes)
+        past = dict(memory or {})  # so that an interruption leaves the memory as it was
         with self._loaded.encoder_lock:
-            network = self._encoder(video.device)
-            parts = torch.nn.ModuleList([network.encoder, network.quant_conv]).to(video.device)
-            pieces = [network.encoder(piece, past, [0]) for piece in pixels[:, :, : sum(sizes)].split(sizes, dim=2)]
-            means, _ = network.quant_conv(torch.cat(pieces, dim=2))[0].chunk(2)
+            encoder = self._encoder(video.device).to(video.device)
+            means = torch.cat([encoder(piece, past) for piece in pieces])
             if memory is None:
-                parts.cpu()  # they are needed once a video, so they leave the GPU to the DiT
+                encoder.cpu()  # it is needed once a video, so it leaves the GPU to the DiT
             else:
                 memory.update(past)
-        return self.normalised(means.float())
+        return self.normalised(means.movedim(-1, 0).float().contiguous())
 
     def encode(self, frames: Tensor, memory: Memory | None = None) -> Tensor:
         return self.encode_values(frames / 127.5 - 1, memory)

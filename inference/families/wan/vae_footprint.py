@@ -7,10 +7,10 @@ import torch
 from inference.checkpoint.locate import is_remote
 from inference.core.components import CodecFootprint, EncodingFootprint
 from inference.core.settings import Settings, require_dtype
-from inference.families.wan.decoder import PAST_FRAMES
 from inference.families.wan.files import vae_file
 from inference.families.wan.shape import WAN_22_CODEC
 from inference.families.wan.vae_files import vae_config
+from inference.families.wan.vae_layers import PAST_FRAMES
 
 ENLARGEMENT = 64
 """The pixels of the decoder's last stage, and of the encoder's first, for each latent pixel."""
@@ -26,14 +26,14 @@ class Half(NamedTuple):
     """The values of past frames that its causal convolutions keep, in base widths."""
     products: int
     """The multiply-adds of its convolutions and linears, divided by the square of the base width."""
-    widest: int = 1
-    """The most channels at the full size, in base widths."""
+    held: tuple[int, int] = (4, 5)
+    """The most values that it holds at the full size, in base widths: for each frame in a piece, and of past frames."""
     traffic: tuple[int, int] = (0, 0)
     """The values that it moves outside its convolutions, in base widths: eagerly, and compiled."""
 
 
 ENCODER_21 = Half(96, 53_596_928, 2 * (256 + 112 + 56 + 36) + 12, 28_224 + 24_992 + 12_496 + 3_520)
-ENCODER_22 = ENCODER_21._replace(width=160, parameters=149_637_088)
+ENCODER_22 = ENCODER_21._replace(width=160, parameters=149_637_088, held=(5, 5))
 DECODER_21 = Half(
     width=96,
     parameters=73_295_603,
@@ -46,7 +46,7 @@ DECODER_22 = Half(
     parameters=555_051_580,
     remembered=PAST_FRAMES * (44 + 4 * 28 + 16 * 14 + 64 * 8),
     products=5_012 + 25_600 + 52_992 + 49_220,
-    widest=2,
+    held=(7, 8),
     traffic=(108_400, 18_800),
 )
 
@@ -55,11 +55,10 @@ def _half_footprint(half: Half, width: int, frames: int, size: int, settings: Se
     """Return the figures of a half that takes so many frames at a time, in values of `size` bytes."""
     _, block, rows, columns = settings.geometry.latent_shape(settings.geometry.chunk_frames)
     values = rows * columns * width
-    # A residual block at the full size holds its input, two results, and an activation with its past frames.
-    held = (3 + 2 * half.widest) * frames + 2 * half.widest * PAST_FRAMES
+    each_frame, past = half.held
     return EncodingFootprint(
         weights=int(half.parameters * size * (width / half.width) ** 2),
-        scratch=ENLARGEMENT * values * size * held,
+        scratch=ENLARGEMENT * values * size * (each_frame * frames + past),
         state=half.remembered * values * size,
         flops=block * values * (2 * half.products * width + 16 * rows * columns),
     )
@@ -76,12 +75,11 @@ def vae_footprint(settings: Settings) -> CodecFootprint:
     decoding = _half_footprint(decoder, width, frames, size, settings)
     encoding = _half_footprint(encoder, config.get("base_dim", encoder.width), geometry.time_factor, size, settings)
     latents = geometry.frame_tokens * geometry.patch_size**2
-    norms_in_fp32 = (size == 2) * ENLARGEMENT * latents * width * decoder.widest * 6 * frames
     eager, compiled = (geometry.chunk_frames * latents * width * size * widths for widths in decoder.traffic)
     return CodecFootprint(
         decoder=decoding.weights,
         encoder=encoding.weights,
-        scratch=decoding.scratch + norms_in_fp32,
+        scratch=decoding.scratch,
         state=decoding.state,
         flops=decoding.flops,
         attention_flops=geometry.chunk_frames * 16 * width * latents**2,
