@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inference.attention.blocked import attend_head
+from inference.attention.blocked import BLOCK_LOGITS, attend_head
 from inference.attention.dense import has_flash_kernel
-from inference.kernels.products import AMPERE, multiplies_bf16
+from inference.kernels.products import AMPERE, equal_parts, multiplies_bf16
 
 BIAS_ALIGNMENT = 16
 BLOCKED_FROM_PAIRS = 1 << 14
@@ -41,9 +41,11 @@ def cuda_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
 def blocked_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Part:
     """Compute one part of an attention with plain matrix products, for a CPU with bf16 units."""
     part = Part(queries.new_empty(queries.shape), queries.new_empty(queries.shape[:3], dtype=torch.float32))
-    for head in product(range(queries.shape[0]), range(queries.shape[1])):
-        seen = (keys[head], values[head], None if bias is None else bias[head])
-        part.log_mass[head] = attend_head(queries[head], [seen], part.result[head])
+    count, together = queries.shape[1], BLOCK_LOGITS // (queries.shape[2] * keys.shape[2])
+    groups = equal_parts(count, together) if min(count, together) > 1 else range(count)
+    for heads in product(range(len(queries)), groups):
+        seen = (keys[heads], values[heads], None if bias is None else bias[heads])
+        part.log_mass[heads] = attend_head(queries[heads], [seen], part.result[heads])
     return part
 
 

@@ -49,7 +49,7 @@ def as_on(generation):
 @pytest.mark.parametrize("lengths", [(40,), (7, 33, 1)])
 def test_back_ends_match_the_definition(monkeypatch, relative_error, backend, bias, lengths):
     monkeypatch.setattr(blocked, "BLOCK_QUERIES", 128)  # several blocks, the last ones short
-    monkeypatch.setattr(blocked, "BLOCK_KEYS", 16)
+    monkeypatch.setattr(blocked, "BLOCK_LOGITS", 128 * 16)
     queries, blocks = inputs(301, lengths, bias)
     assert relative_error(backend(queries, blocks), reference(queries, blocks)) < 1e-6
 

@@ -12,7 +12,7 @@ SIZE = 16
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocked, "BLOCK_QUERIES", 100)
-    monkeypatch.setattr(blocked, "BLOCK_KEYS", 32)
+    monkeypatch.setattr(blocked, "BLOCK_LOGITS", 3200)
 
 
 def definition(queries, keys, values, bias):
