@@ -1,6 +1,7 @@
 """The parts of the benchmarks that can be wrong without failing: random weights, extrapolating and filling."""
 
 import time
+from itertools import islice
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ import inference
 from inference.checkpoint.mapped import TensorFiles
 from inference.config.compose import compose
 from inference.errors import InputError
+from scripts.benchmarks.features.__main__ import compared
 from scripts.benchmarks.features.rows import DEFAULT, PROMPT, chosen_rows
-from scripts.benchmarks.features.steady import in_python
+from scripts.benchmarks.features.steady import Measured, in_python
 from scripts.benchmarks.features.whole import by_command
 from scripts.benchmarks.gpu import time_video
 from scripts.random_weights import write_random_weights
@@ -50,7 +52,7 @@ def test_a_filled_window_leaves_the_work_of_a_real_steady_block(micro_wan, metho
     pipe = micro_wan.variant(*method.split())
     with pipe.session(PROMPT) as session:
         totals = [session.stats["flops"] for _ in zip(range(5), session.latents(), strict=False)]
-    measured = in_python(pipe, DEFAULT, filling_chunks=4, repeats=2, timer=time.process_time)
+    _, measured = islice(in_python(pipe, DEFAULT, filling_chunks=4, timer=time.process_time), 2)
     assert measured.flops == totals[4] - totals[3]
     assert measured.tokens_read == 3 * pipe.settings.chunk_tokens
 
@@ -59,11 +61,25 @@ def test_a_filled_window_leaves_the_work_of_a_real_steady_block(micro_wan, metho
 def test_a_cue_adds_its_work_in_python_and_in_the_command(micro_wan, tmp_path):
     rows, job = [DEFAULT, *chosen_rows(["cue=*"], ["cue=cut"])], micro_wan.variant("num_frames=69").check(PROMPT)
     for measure in (
-        lambda row: in_python(micro_wan, row, 4, 2, time.process_time),
+        lambda row: next(in_python(micro_wan, row, 4, time.process_time)),
         lambda row: by_command(job, row, tmp_path, time.process_time),
     ):
         default, prompt, blend, seed = (measure(row).flops for row in rows)
         assert default == seed < prompt <= blend
+
+
+def test_a_row_takes_turns_with_the_default_so_that_a_drift_cancels():
+    turns = []
+
+    def measure(row):
+        while True:
+            turns.append(row.overrides)
+            slowness = 2 ** ((len(turns) - 1) // 2)
+            yield Measured(slowness * (1 if row is DEFAULT else 1.25), 100 if row is DEFAULT else 90, 7)
+
+    (row,) = chosen_rows(["kv=window"], [])
+    assert compared(measure, row, 3) == ("2.000", "1.25", "1.25 to 1.25", "0.90", 7)
+    assert turns == [(), ["kv=window", "kv.budget=7tokens"]] * 3
 
 
 def test_rows_are_chosen_by_patterns():

@@ -2,19 +2,22 @@
 
     python -m scripts.benchmarks.features --sizes small --rows "kv*" quant=int8
     python -m scripts.benchmarks.features --models skyreels_1.3b --through command server --rows "cue=*"
-    python -m scripts.benchmarks.features device=cuda --layers 30 --repeats 3    # overrides come first
+    python -m scripts.benchmarks.features device=cuda --layers 30    # overrides come first
 
-Python times steady chunks with a full window, and the command and the server whole videos. The default is timed again
-after every few rows, and each row is compared with the latest. A feature that the model or the device refuses is
-listed with the reason. docs/results/benchmarks.md has results.
+Python times steady chunks with a full window, and the command and the server whole videos. Each row takes turns with the
+default, and gets the median of the pairs' ratios. The default's own row shows the noise. A feature that the model or
+the device refuses is listed with the reason. docs/results/benchmarks.md has results.
 """
 
 import argparse
+import statistics
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from itertools import product
+from functools import partial
+from itertools import chain, islice, product
 from pathlib import Path
 
 import inference
@@ -29,45 +32,47 @@ from scripts.timing import add_timer, arguments, print_row, print_table
 
 INTERFACES = ("python", "command", "server")
 NAMED_SIZES = ("small", "large")
-HEADER = ("Row", "Seconds", "Time over the default's", "FLOPs over the default's", "Tokens read")
+HEADER = ("Row", "The default's seconds", "Time over the default's", "Range", "FLOPs over the default's", "Tokens read")
+Measurements = Generator[Measured, None, None]
 
 
-def measure(model: Model, size: str, interface: str, row: Row, args: argparse.Namespace) -> Measured:
+def measurements(model: Model, size: str, interface: str, row: Row, args: argparse.Namespace) -> Measurements:
+    """Measure the row once more at each turn."""
     pipe = inference.load(*model.overrides(row, size))
     if interface == "python":
-        return in_python(pipe, row, model.scale.filling_chunks, args.repeats, args.timer)
+        yield from in_python(pipe, row, model.scale.filling_chunks, args.timer)
+        return
     geometry = pipe.settings.geometry
     pipe = pipe.variant(f"num_frames={geometry.pixel_frames(args.chunks * geometry.chunk_frames)}")
     job = pipe.check(PROMPT)
     if row.restyles:
         job = pipe.check(PROMPT, video=footage(job), strength=STRENGTH)
-    return by_command(job, row, model.folder, args.timer) if interface == "command" else by_server(job, row)
+    while True:
+        yield by_command(job, row, model.folder, args.timer) if interface == "command" else by_server(job, row)
 
 
-def table(
-    model: Model, size: str, interface: str, rows: Sequence[Row], args: argparse.Namespace
-) -> Iterator[Sequence[object]]:
-    """Yield the cells of each row as it is measured, and those of the default whenever that is."""
+def compared(measure: Callable[[Row], Measurements], row: Row, repeats: int) -> Sequence[object]:
+    """Return a row's cells. It takes turns with the default, so that a drift in the machine's speed cancels."""
+    with closing(measure(OWN_DECODER if row.decodes else DEFAULT)) as defaults:
+        first = next(defaults)
+        budget = [f"kv.budget={first.tokens_read}tokens"] if row.has_budget else []
+        with closing(measure(replace(row, overrides=[*row.overrides, *budget]))) as own:
+            pairs = list(islice(zip(chain([first], defaults), own, strict=False), repeats))
+    ratios = [found.seconds / default.seconds for default, found in pairs]
+    flops = sum(found.flops for _, found in pairs) / sum(default.flops for default, _ in pairs)
+    base = f"{statistics.median(default.seconds for default, _ in pairs):.3f}"
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return base, f"{statistics.median(ratios):.2f}", spread, f"{flops:.2f}", pairs[-1][1].tokens_read or ""
 
-    def cells(row: Row, found: Measured, default: Measured) -> Sequence[object]:
-        ratios = found.seconds / default.seconds, found.flops / default.flops
-        return f"`{row.name}`", f"{found.seconds:.3f}", *(f"{ratio:.2f}" for ratio in ratios), found.tokens_read or ""
 
-    if interface == "command":
-        measure(model, size, interface, DEFAULT, args)  # imports all that the command needs
-    baseline, compared = None, 0
+def print_rows(measure: Callable[[Row], Measurements], rows: Sequence[Row], repeats: int) -> None:
+    print_table(HEADER, [])
     for row in rows:
-        if baseline is not (wanted := OWN_DECODER if row.decodes else DEFAULT) or compared == args.default_every:
-            baseline, default, compared = wanted, measure(model, size, interface, wanted, args), 0
-            yield cells(wanted, default, default)
-        budget = [f"kv.budget={default.tokens_read}tokens"] if row.has_budget else []
         try:
-            found = measure(model, size, interface, replace(row, overrides=[*row.overrides, *budget]), args)
+            cells = compared(measure, row, repeats)
         except InputError as error:
-            yield f"`{row.name}`", "", f"Refused: {str(error).split('. ')[0].strip()}", "", ""
-        else:
-            compared += 1
-            yield cells(row, found, default)
+            cells = "", f"Refused: {str(error).split('. ')[0].strip()}", "", "", ""
+        print_row([f"`{row.name}`", *cells])
 
 
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
@@ -78,13 +83,12 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", default=["*"], metavar="PATTERN", help='such as "kv=*" or restyle')
     parser.add_argument("--without", nargs="+", default=[], metavar="PATTERN", help="rows to leave out")
     parser.add_argument("--layers", type=int, default=2, help="fewer than two would leave most of a clean pass out")
-    parser.add_argument("--repeats", type=int, default=1, help="the steady chunks of which Python takes the median")
+    parser.add_argument("--repeats", type=int, default=3, help="the turns that each row takes with the default")
     parser.add_argument("--chunks", type=int, default=6, help="the length of a whole video")
-    parser.add_argument("--default-every", type=int, default=5, metavar="ROWS")
     add_timer(parser)
     args = parser.parse_intermixed_args(words)
-    if args.layers < 2 or min(args.repeats, args.chunks, args.default_every) < 1:
-        parser.error("Give at least 2 for --layers, and at least 1 for --repeats, --chunks and --default-every.")
+    if args.layers < 2 or min(args.repeats, args.chunks) < 1:
+        parser.error("Give at least 2 for --layers, and at least 1 for --repeats and --chunks.")
     try:
         args.rows = chosen_rows(args.rows, args.without)
         args.device = choose_device(compose([word for word in args.overrides if word.startswith("device=")]).device)
@@ -103,9 +107,10 @@ def main(words: Sequence[str] | None = None) -> None:
             named = dict(zip(NAMED_SIZES, sizes, strict=True))
             for size, interface in product((named.get(size, size) for size in args.sizes), args.through):
                 print(f"\n{name}, {args.layers} layers, {size}, on {args.device}, through {interface}\n")
-                print_table(HEADER, [])
-                for cells in table(model, size, interface, args.rows, args):
-                    print_row(cells)
+                measure = partial(measurements, model, size, interface, args=args)
+                if interface == "command":
+                    next(measure(DEFAULT))  # imports all that the command needs
+                print_rows(measure, args.rows, args.repeats)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ def _setting(*overrides: str, decodes: bool = False) -> Row:
 
 DEFAULT, OWN_DECODER = Row("default"), _setting("vae=model", decodes=True)
 ROWS = (
+    DEFAULT,
     *(Row(f"kv={method}", [f"kv={method}"], has_budget=True) for method in BUDGETED),
     *(Row(f"kv={method} kv.bands=6", [f"kv={method}", "kv.bands=6"], has_budget=True) for method in PAIRWISE),
     *(_setting(f"kv.bits={bits}") for bits in (8, 4, 2)),

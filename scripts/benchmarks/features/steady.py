@@ -1,9 +1,8 @@
 """Time steady chunks of a session in Python, without paying for the chunks that fill its window."""
 
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import count, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,30 +81,31 @@ def _fill(session: Session, chunks: int) -> None:
     sampler.denoiser = real
 
 
-def _decoding(session: Session, repeats: int, timer: Timer) -> Measured:
+def _decoded_chunks(session: Session, timer: Timer) -> Iterator[Measured]:
     session.sampler.denoiser = Filler(session.sampler.denoiser, session.sampler.geometry)
     latents = session.latents()
     session.decode(next(latents))  # loads the weights, and is shorter than the others
-    times = [seconds(partial(session.decode, next(latents)), timer) for _ in range(repeats)]
-    return Measured(statistics.median(times), codec_flops(session.job, decodes=True), 0)
+    for latent in latents:
+        yield Measured(seconds(partial(session.decode, latent), timer), codec_flops(session.job, decodes=True), 0)
 
 
-def in_python(pipe: Pipeline, row: Row, filling_chunks: int, repeats: int, timer: Timer) -> Measured:
-    """Return the median of so many chunks. Each includes storing the one before it, and is given the row's cue."""
+def in_python(pipe: Pipeline, row: Row, filling_chunks: int, timer: Timer) -> Iterator[Measured]:
+    """Make and measure a further chunk at each turn. It includes storing the one before, and is given the row's cue."""
     torch.manual_seed(0)
     frame = np.zeros((pipe.settings.height, pipe.settings.width, 3), np.uint8)
     source: dict[str, Any] = {"video": repeat(frame), "strength": STRENGTH} if row.restyles else {}
     with pipe.session(PROMPT, **source) as session:
         if row.decodes:
-            return _decoding(session, repeats, timer)
+            yield from _decoded_chunks(session, timer)
+            return
         _fill(session, filling_chunks)
-        latents, times, before = session.latents(), [], session.stats["flops"]
-        for turn in range(repeats):
-            cue = dict(row.cue)
+        latents = session.latents()
+        for turn in count():
+            cue, before = dict(row.cue), session.stats["flops"]
             if "prompt" in cue and turn % 2:  # so that each turn changes it
                 cue["prompt"] = PROMPT
             if cue:
                 session.set_prompt(**cue)
-            times.append(seconds(latents.__next__, timer))
-        flops = (session.stats["flops"] - before) / repeats + codec_flops(session.job, decodes=False)
-        return Measured(statistics.median(times), flops, session.stats["kv_tokens_read_peak"])
+            taken = seconds(latents.__next__, timer)
+            flops = session.stats["flops"] - before + codec_flops(session.job, decodes=False)
+            yield Measured(taken, flops, session.stats["kv_tokens_read_peak"])
