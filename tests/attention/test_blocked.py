@@ -46,8 +46,10 @@ def test_hidden_keys_and_empty_blocks_count_for_nothing(relative_error):
     assert relative_error(out, definition(queries, keys[40:], values[40:], None)[0]) < 1e-6
 
 
+@pytest.mark.parametrize("together", [1, 2, 3])
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_large_bf16_part_has_its_result_and_its_mass(monkeypatch, relative_error, biased):
+def test_a_large_bf16_part_has_its_result_and_its_mass(monkeypatch, relative_error, biased, together):
+    monkeypatch.setattr(partial, "BLOCK_LOGITS", together * 256 * 70)
     monkeypatch.setattr(partial, "multiplies_bf16", lambda device: True)
     *factors, bias = drawn((2, 3, 256, SIZE), (2, 3, 70, SIZE), (2, 3, 70, SIZE), (2, 3, 1, 70))
     arguments = [*(factor.bfloat16() for factor in factors), bias if biased else None]

@@ -8,7 +8,9 @@ from inference.cli.main import main
 from inference.config.compose import compose, instantiate
 from inference.engine.pipeline import Pipeline
 from inference.families.wan.decoder import WanDecoder
+from inference.families.wan.encoder import WanEncoder
 from inference.families.wan.vae import WanVAE
+from inference.families.wan.vae_files import released_22_config
 from inference.planning.memory import estimate_memory
 from inference.planning.work import count_work
 from tests.planning.peak import Peak
@@ -64,6 +66,23 @@ def test_decoding(dtype, frames):
     assert planned.state == pytest.approx(state, rel=0.01)
     assert planned.state + planned.scratch == pytest.approx(tracked.peak, rel=0.05)
     assert planned.flops == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
+
+
+@pytest.mark.parametrize("model", ["longlive", "longlive2"])
+def test_encoding(model):
+    from diffusers import AutoencoderKLWan
+
+    settings, memory = compose([f"model={model}"]), {}
+    with torch.device("meta"):
+        network = AutoencoderKLWan.from_config(released_22_config() if model == "longlive2" else {})
+        encoder = WanEncoder(network.requires_grad_(False).bfloat16())
+        frames = torch.empty(4, settings.height, settings.width, 3, dtype=torch.bfloat16)
+    with Peak() as tracked:
+        for piece in (frames[:1], frames, frames):
+            encoder(piece, memory)
+    planned = WanVAE.footprint(settings).restyling
+    assert planned.state == pytest.approx(sum(past.nbytes for past in memory.values()), rel=0.02)
+    assert planned.state + planned.scratch == pytest.approx(tracked.peak, rel=0.05)
 
 
 def test_four_minutes_of_longlive_fit_8_gb(capsys):
