@@ -6,11 +6,12 @@ import shutil
 import time
 import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inference.errors import REASON, InputError, refusing, require
+from inference.errors import REASON, refusing, require
 from inference.media.files import replacing, writing
 from inference.migrations.sweeps import with_chunk_frames
 from inference.support.version import VERSION
@@ -18,14 +19,14 @@ from inference.sweep.setting import Case, Entry
 
 FORMAT = "magiflow.sweep"
 FORMAT_VERSION = 1
-CSV, REPORT, PLOT = "results.csv", "report.html", "quality_cost.png"
-OVER_TIME = "over_time.png"
-SUMMARIES = (
-    *("summary.csv", "summary.md", "summary.tex", "quality_cost.svg", "quality_cost.pdf"),
-    *(OVER_TIME, "over_time.svg", "over_time.pdf"),
-    *(f"{figure}.{suffix}" for figure in ("following_recall", "held") for suffix in ("png", "svg", "pdf")),
+CSV, REPORT = "results.csv", "report.html"
+FIGURES, FIGURE_FORMATS = ("quality_cost", "following_recall", "over_time", "held"), ("png", "svg", "pdf")
+OUTPUTS = (
+    *(CSV, REPORT, "summary.csv", "summary.md", "summary.tex"),
+    *(f"{figure}.{suffix}" for figure in FIGURES for suffix in FIGURE_FORMATS),
 )
-"""Earlier releases did not write all of these. One that a folder's header does not list can only be the user's."""
+FIRST_OUTPUTS = (CSV, REPORT, "quality_cost.png")
+"""Every release wrote these. Any other output that a folder's header does not list can only be the user's."""
 OUTDATED = "outdated"
 """The folder of the videos that a plug-in made before it was last edited."""
 
@@ -43,13 +44,12 @@ def _write_json(path: Path, value: Mapping[str, Any]) -> None:
     write_file(path, json.dumps(value, indent=1).encode())
 
 
-def _read_json(path: Path) -> Json | None:
-    try:
+def _read_json(path: Path) -> Json:
+    """Return the file's object, which is empty if there is no such file."""
+    problem = f"Cannot read {path}: {REASON}. Delete it, and run the sweep again."
+    with refusing(problem, OSError, ValueError, TypeError), suppress(FileNotFoundError, NotADirectoryError):
         return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Delete it, and run the sweep again.") from error
+    return {}
 
 
 def is_whole(video: Path, result: Json) -> bool:
@@ -64,13 +64,14 @@ class Folder:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "Folder":
         folder = cls(Path(path))
-        require(folder._header(), f"{path} holds no sweep. Give the folder that `magiflow sweep -o` wrote.")
+        require(folder.header(), f"{path} holds no sweep. Give the folder that `magiflow sweep -o` wrote.")
         return folder
 
-    def _header(self) -> Json | None:
+    def header(self) -> Json:
+        """Return what sweep.json says of the whole folder. It is empty before the first sweep."""
         header = _read_json(self.root / "sweep.json")
         require(
-            header is None or (header.get("format"), header.get("version")) == (FORMAT, FORMAT_VERSION),
+            not header or (header.get("format"), header.get("version")) == (FORMAT, FORMAT_VERSION),
             f"{self.root / 'sweep.json'} is not version {FORMAT_VERSION} of {FORMAT}. "
             "Upgrade magiflow, or choose another folder.",
         )
@@ -79,9 +80,9 @@ class Folder:
     def check(self) -> None:
         """Refuse a folder whose files a sweep would overwrite. Creates nothing."""
         require(self.root.is_dir() or not self.root.exists(), f"{self.root} is a file. Give -o a folder.")
-        header = self._header() or {}
-        ours = [*((CSV, REPORT, PLOT) if header else ()), *header.get("summaries", ())]
-        taken = [name for name in (CSV, REPORT, PLOT, *SUMMARIES) if name not in ours and (self.root / name).exists()]
+        header = self.header()
+        ours = [*(FIRST_OUTPUTS if header else ()), *header.get("summaries", ())]
+        taken = [name for name in OUTPUTS if name not in ours and (self.root / name).exists()]
         require(
             not taken,
             f"{self.root} holds {' and '.join(taken)}, which no sweep wrote. Move that away, or choose another folder.",
@@ -89,23 +90,16 @@ class Folder:
 
     def claim(self, weights: Mapping[str, str]) -> None:
         """`weights` has a fingerprint for each location. Kept references hold only while these stay the same."""
-        known = (self._header() or {}).get("weights", {})
+        known = self.header().get("weights", {})
         for location, fingerprint in weights.items():
             require(
                 known.get(location, fingerprint) == fingerprint,
                 f"The weights in {location} have changed since {self.root} was written. Choose another -o.",
             )
-        self._amend_header(format=FORMAT, version=FORMAT_VERSION, weights={**known, **weights}, summaries=SUMMARIES)
+        self.amend_header(format=FORMAT, version=FORMAT_VERSION, weights={**known, **weights}, summaries=OUTPUTS)
 
-    def _amend_header(self, **facts: object) -> None:
-        _write_json(self.root / "sweep.json", (self._header() or {}) | facts)
-
-    def metric_codes(self) -> dict[str, str]:
-        """Return the fingerprint of the code that scored each further column."""
-        return dict((self._header() or {}).get("metrics", {}))
-
-    def note_metric_code(self, column: str, code: str) -> None:
-        self._amend_header(metrics=self.metric_codes() | {column: code})
+    def amend_header(self, **facts: object) -> None:
+        _write_json(self.root / "sweep.json", self.header() | facts)
 
     def _entry_path(self, entry: str) -> Path:
         return self.root / "settings" / f"{entry}.json"
@@ -128,19 +122,21 @@ class Folder:
 
     def amend(self, entry: str, **facts: str) -> None:
         """Add facts to an entry that the folder has."""
-        _write_json(self._entry_path(entry), (_read_json(self._entry_path(entry)) or {}) | facts)
+        _write_json(self._entry_path(entry), _read_json(self._entry_path(entry)) | facts)
 
     def entries(self) -> list[Json]:
+        """Return the entries in the order of their coming. Those of earlier releases all had a reference."""
         found = filter(None, map(_read_json, self.root.glob("settings/*.json")))
-        return sorted(found, key=lambda entry: entry["added"])
+        return sorted(({"compares": True} | entry for entry in found), key=lambda entry: entry["added"])
 
     def file(self, entry: str, case: str, suffix: str) -> Path:
         """Return the path of a result (.json), or its video (.mp4), frames (.npz) or tokens (.png, .held.npz)."""
         return self.root / "videos" / entry / f"{case}{suffix}"
 
-    def result(self, entry: str, case: str) -> Json | None:
+    def result(self, entry: str, case: str) -> Json:
+        """Return what is stored of one video. It is empty if the video has not been tried."""
         result = _read_json(self.file(entry, case, ".json"))
-        return result and with_chunk_frames(result, lambda: _read_json(self._entry_path(entry)) or {})
+        return with_chunk_frames(result, lambda: _read_json(self._entry_path(entry)))
 
     def results(self, entry: str) -> list[Json]:
         return list(filter(None, (self.result(entry, path.stem) for path in self.root.glob(f"videos/{entry}/*.json"))))
@@ -148,7 +144,7 @@ class Folder:
     def lacks(self, entry: Entry, case: Case, columns: Iterable[str]) -> bool:
         """Whether the result is missing, failed or without these columns, or a file of it is gone or cut short."""
         result, video = self.result(entry.id, case.id), self.file(entry.id, case.id, ".mp4")
-        if result is None or result["error"] or any(column not in result["values"] for column in columns):
+        if not result or result["error"] or any(column not in result["values"] for column in columns):
             return True
         return not is_whole(video, result) or (entry.keeps_frames and not zipfile.is_zipfile(video.with_suffix(".npz")))
 

@@ -55,7 +55,7 @@ class Edits:
         """
         entries, count = {entry["id"]: entry for entry in self._folder.entries()}, 0
         for name, entry in entries.items():
-            reference = entries.get(entry["reference"], entry) if entry.get("compares", True) else entry
+            reference = entries.get(entry["reference"], entry) if entry["compares"] else entry
             source = self._source([entry["config"], reference["config"]])
             if source is None or source.digest == entry.get("code"):
                 continue
@@ -66,13 +66,14 @@ class Edits:
 
     def forget_scores(self, metrics: Sequence[str]) -> list[str]:
         """Remove the scores of each of these metrics that has changed, and return the columns that had any."""
-        entries, stored, forgotten = self._folder.entries(), self._folder.metric_codes(), []
-        made_ns = min((entry["added"] for entry in entries), default=0)
+        codes, forgotten = self._folder.header().get("metrics", {}), []
+        made_ns = min((entry["added"] for entry in self._folder.entries()), default=0)
         for name in metrics:
             column, source = column_of(name), Source(name, 0) if name in NAMES else self._source_of(name)
             if source is None:
                 continue
-            if _has_changed(source, stored.get(column), made_ns) and self._folder.forget(column):
+            if _has_changed(source, codes.get(column), made_ns) and self._folder.forget(column):
                 forgotten.append(column)
-            self._folder.note_metric_code(column, source.digest)
+            codes[column] = source.digest
+            self._folder.amend_header(metrics=codes)
         return forgotten

@@ -30,11 +30,6 @@ EQUAL_COST = 1.01
 """A setting that costs over this many times its baseline has no gain over it."""
 
 
-def compares(entry: Json) -> bool:
-    """Return whether the entry's videos were compared with a reference, as all were in earlier releases."""
-    return bool(entry.get("compares", True))
-
-
 def shown_overrides(entry: Json) -> list[str]:
     return [item for item in without(entry["overrides"], "hydra", *WITHOUT_EFFECT) if item not in DEFAULT_CHOICES]
 
@@ -57,9 +52,8 @@ def labels_of(entries: Sequence[Json]) -> dict[str, str]:
     labels, seen = {}, Counter[tuple[str, str]]()
     for entry in entries:
         is_reference = entry["role"] == "reference"
-        label = " ".join(item for item in shown_overrides(entry) if item not in shared)
-        if not label:
-            label = "exact" if compares(entry) else "defaults"
+        own = " ".join(item for item in shown_overrides(entry) if item not in shared)
+        label = own or ("exact" if entry["compares"] else "defaults")
         scopes = [(entry["reference"], label), *([("references", label)] if is_reference else [])]
         seen.update(scopes)
         count = max(seen[scope] for scope in scopes)

@@ -69,7 +69,7 @@ class Worker:
 
     def run(self, entry: Entry, case: Case) -> Json:
         """Make, store and return a result. A failure is a result too, and keeps what an earlier run measured."""
-        result = case.empty_result() | (self.folder.result(entry.id, case.id) or {})
+        result = case.empty_result() | self.folder.result(entry.id, case.id)
         result |= {"error": None, "traceback": None}
         with self._counting_a_video():
             if self.folder.lacks(entry, case, self.metrics.columns):  # a job that was requeued may have made it

@@ -12,11 +12,12 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from inference.sweep.folder import FIGURE_FORMATS
+
 INK, GREY, GRID = "#1c2330", "#5f6b7d", "#e3e7ee"
 COLOURS = ("#2456c9", "#c2410c", "#0f766e", "#9333b8", "#be185d", "#4d7c0f", "#0e7490", "#92660a")
 """The page's style sheet has a variable for each of these and the three above, for its dark theme."""
 AXES_WIDTH, PANEL_WIDTH, ROW_GAP = 4.35, 5.2, 0.55
-FORMATS = ("png", "svg", "pdf")
 FONT_SIZE, DPI = 9, 200
 
 
@@ -70,7 +71,7 @@ def _saved(figure: Figure, formats: Sequence[str], **options: Any) -> dict[str, 
 def plot_files(draw: Callable[[], Figure]) -> dict[str, bytes]:
     """Return the figure's files by suffix."""
     with _styled():
-        return _saved(draw(), FORMATS)
+        return _saved(draw(), FIGURE_FORMATS)
 
 
 def inline_plot(draw: Callable[[], Figure]) -> str:

@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from inference.errors import require
-from inference.sweep.folder import CSV, REPORT, Folder, write_file
-from inference.sweep.report.figures import FORMATS, plot_files
+from inference.sweep.folder import CSV, FIGURE_FORMATS, REPORT, Folder, write_file
+from inference.sweep.report.figures import plot_files
 from inference.sweep.report.holdings import held_figure, held_rows
 from inference.sweep.report.over_time import time_figure, time_panels
 from inference.sweep.report.page import page
@@ -39,7 +39,7 @@ def _write_figures(folder: Folder, sections: list[Section]) -> None:
             for suffix, data in plot_files(partial(draw, parts)).items():
                 write_file(folder.root / f"{name}.{suffix}", data)
         else:  # an earlier report's figure would not agree with this one's tables
-            for suffix in FORMATS:
+            for suffix in FIGURE_FORMATS:
                 (folder.root / f"{name}.{suffix}").unlink(missing_ok=True)
 
 

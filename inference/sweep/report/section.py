@@ -16,7 +16,7 @@ from inference.sweep.intervals import Estimate
 from inference.sweep.metrics import BY_CHUNK, COSTS, TOKENS_READ
 from inference.sweep.report.columns import Column, column_named
 from inference.sweep.report.names import short_names
-from inference.sweep.results import EQUAL_COST, compares, labels_of, metric_columns, summary_rows
+from inference.sweep.results import EQUAL_COST, labels_of, metric_columns, summary_rows
 from inference.sweep.scores import Scores
 from inference.sweep.setting import is_under
 
@@ -92,7 +92,7 @@ class Section:
     @property
     def compares(self) -> bool:
         """Whether videos were compared with the reference's. If not, the model's defaults stand in its place."""
-        return compares(self.entries[self.reference])
+        return bool(self.entries[self.reference]["compares"])
 
     @cached_property
     def standard(self) -> str | None:
