@@ -1,16 +1,11 @@
 """What a folder has measured of the cases of one sweep."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
+from inference.evaluation.meter import mean_of_known
 from inference.sweep.folder import Folder
 from inference.sweep.setting import Case, Entry
-
-
-def _mean(values: Iterable[float]) -> float:
-    return fmean(list(values) or [math.nan])
 
 
 @dataclass(frozen=True)
@@ -26,7 +21,7 @@ class Measurements:
         """Return the column's mean. Recall clips count only for recall, unless there are no prompts."""
         values = self._values(entry, column)
         of_prompts = [values[case.id] for case in self.cases if case.clip is None and case.id in values]
-        return _mean(of_prompts or values.values())
+        return mean_of_known(of_prompts or values.values())
 
     def peak(self, entry: Entry, column: str) -> float:
         return max(self._values(entry, column).values(), default=0)
@@ -35,4 +30,4 @@ class Measurements:
         """Return the two entries' means over the cases that both have, or NaN if there are none."""
         own, theirs = self._values(entry, column), self._values(other, column)
         cases = [case for case in own if case in theirs]
-        return _mean(own[case] for case in cases), _mean(theirs[case] for case in cases)
+        return mean_of_known(own[case] for case in cases), mean_of_known(theirs[case] for case in cases)

@@ -1,15 +1,14 @@
 """The columns of a result, and the metrics that users add to them."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 from hydra.utils import get_object
 
 from inference.core.settings import Settings
 from inference.errors import InputError, refusing, require
-from inference.evaluation.meter import Meter
 from inference.evaluation.named import NAMES, WITH_REFERENCE, load_named
 
 TOKENS_READ = "kv_tokens_read_peak"
@@ -39,22 +38,15 @@ TIMING = ("later_prompts", "chunk_frames", "change_frames")
 """These columns say when things happen in a video. Results have them only if they have timed prompts or curves."""
 
 
-@dataclass(frozen=True)
-class Metrics:
-    """The metrics that a sweep was given, by column."""
+class Metric(NamedTuple):
+    """A further metric that a sweep was given."""
 
-    meters: dict[str, Callable[[], Meter]] = field(default_factory=dict)
-    """Each built-in metric, as a function that makes a meter for one video."""
-    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    """The user's own, each a function of (frames, reference, prompt) and perhaps `chunks`."""
+    function: Callable[..., Any]
+    """A built-in one makes a meter for one video. A user's takes (frames, reference, prompt) and perhaps `chunks`."""
+    is_built_in: bool
 
-    @property
-    def columns(self) -> list[str]:
-        return [*self.meters, *self.functions]
 
-    def without(self, columns: Collection[str]) -> "Metrics":
-        meters = {column: meter for column, meter in self.meters.items() if column not in columns}
-        return Metrics(meters, {column: own for column, own in self.functions.items() if column not in columns})
+Metrics = dict[str, Metric]
 
 
 def column_of(name: str) -> str:
@@ -87,17 +79,14 @@ def _load_function(name: str) -> Callable[..., Any]:
 
 
 def load_metrics(names: Sequence[str]) -> Metrics:
-    """Load built-in metrics by their names, and users' own by their dotted paths."""
+    """Load built-in metrics by their names, and users' own by their dotted paths. Each is under its column."""
     taken = {*QUALITY, *COSTS, *LEADING, *TRAILING, *SUMMARY, *TIMING, "preset"}
     taken |= {key.name for key in fields(Settings)}
-    metrics = Metrics()
+    metrics = {}
     for name in names:
-        column = column_of(name)
+        column, is_built_in = column_of(name), name in NAMES
         require(name not in QUALITY, f"{name} is measured wherever it applies. Leave out --metric {name}.")
         require(column not in taken, f"--metric {name} would be a second column called {column}. Rename the function.")
         taken.add(column)
-        if name in NAMES:
-            metrics.meters[column] = load_named(name)
-        else:
-            metrics.functions[column] = _load_function(name)
+        metrics[column] = Metric(load_named(name) if is_built_in else _load_function(name), is_built_in)
     return metrics

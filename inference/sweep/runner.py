@@ -83,7 +83,7 @@ class Sweep:
         self._slurm = hydra.launcher.submitit_folder if hydra.launcher._target_.endswith(".SlurmLauncher") else None
         params = {str(key): value for key, value in (sweeper.get("params") or {}).items()}
         self._swept = [*self.arguments.swept, *map(key_of, params)]
-        columns = [*QUALITY, *COSTS, *load_metrics(self.metrics).columns]
+        columns = [*QUALITY, *COSTS, *load_metrics(self.metrics)]
         if not self._compares:
             columns = [name for name in columns if name not in COMPARING]
             require(

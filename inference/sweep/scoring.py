@@ -62,8 +62,7 @@ class Scorer:
     """
 
     def __init__(self, entry: Entry, case: Case, metrics: Metrics, scratch: Path, only_metrics: bool = False) -> None:
-        self._entry, self._case, self._functions = entry, case, metrics.functions
-        self._settings = entry.setting.settings
+        self._entry, self._case, self._settings = entry, case, entry.setting.settings
         self._cues = case.cues(self._settings)
         self._prompts: list[str] = []
         """The prompt that holds from each cue on."""
@@ -71,7 +70,8 @@ class Scorer:
             self._prompts.append(cue.prompt or self._prompts[-1])
         self._compares = entry.compares and not only_metrics
         self._world = None if only_metrics else world_of(self._settings.model.name)
-        self._meters = {column: new_meter() for column, new_meter in metrics.meters.items()}
+        self._functions = {column: metric.function for column, metric in metrics.items() if not metric.is_built_in}
+        self._meters = {column: metric.function() for column, metric in metrics.items() if metric.is_built_in}
         if "motion" in self._meters and not entry.compares and self._settings.num_frames > SHORT_FRAMES:
             self._meters["motion"] = MotionMeter(MOTION_STRIDE)
         self._chunks: list[Chunk] = []

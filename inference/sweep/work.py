@@ -8,8 +8,8 @@ from pathlib import Path
 from inference.core.settings import Settings
 from inference.job import job_for
 from inference.planning.work import count_work
+from inference.support.units import engineering
 from inference.sweep.setting import Case, Entry
-from inference.sweep.units import engineering
 
 MP4_SHARE = 0.1
 """An mp4's share of the raw frames' bytes, for a detailed picture at the quality that is written."""

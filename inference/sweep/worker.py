@@ -72,7 +72,7 @@ class Worker:
         result = case.empty_result() | self.folder.result(entry.id, case.id)
         result |= {"error": None, "traceback": None}
         with self._counting_a_video():
-            if self.folder.lacks(entry, case, self.metrics.columns):  # a job that was requeued may have made it
+            if self.folder.lacks(entry, case, self.metrics):  # a job that was requeued may have made it
                 try:
                     with _without_warnings():
                         self._measure(entry, case, result)
@@ -188,7 +188,7 @@ class Worker:
             else:
                 keeps_frames = entry.keeps_frames or self.keeps_frames
                 chunks = opened(self._generate(entry.setting, case, video, keeps_frames, result))
-            metrics = self.metrics.without(result["values"])
+            metrics = {column: metric for column, metric in self.metrics.items() if column not in result["values"]}
             scorer = opened(Scorer(entry, case, metrics, self.folder.root, only_metrics=is_stored))
             for chunk in chunks:
                 scorer.add(chunk, chunk if exact is None else exact.read(len(chunk)))

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from inference.sweep.metrics import LOWER_IS_BETTER, TOKENS_READ
-from inference.sweep.units import engineering
+from inference.support.units import engineering
+from inference.sweep.metrics import COMPARING, LOWER_IS_BETTER, TOKENS_READ
 
 MISSING = "–"
 
@@ -16,9 +16,12 @@ class Column:
     meaning: str
     spec: str = ".4g"
     unit: str = ""
-    compares: bool = False
-    """Whether it measures nearness to the reference, and so says nothing of the reference itself."""
     lower_is_better: bool = False
+
+    @property
+    def compares(self) -> bool:
+        """Whether it measures nearness to the reference, and so says nothing of the reference itself."""
+        return self.name in COMPARING
 
     @property
     def sign(self) -> int:
@@ -56,12 +59,10 @@ class Column:
 
 
 KNOWN = (
-    Column("psnr", "PSNR", "Nearness to the reference, pixel by pixel. 100 dB means identical.", ".1f", "dB", True),
-    Column("ssim", "SSIM", "Nearness to the reference in local structure, up to 1.", ".4f", compares=True),
-    Column(
-        "vmaf", "VMAF", "Netflix's model of how viewers rate a video against the reference, 0 to 100.", ".1f", "", True
-    ),
-    Column("lpips", "LPIPS", "Distance from the reference in AlexNet's features. 0 is identical.", ".4f", "", True),
+    Column("psnr", "PSNR", "Nearness to the reference, pixel by pixel. 100 dB means identical.", ".1f", "dB"),
+    Column("ssim", "SSIM", "Nearness to the reference in local structure, up to 1.", ".4f"),
+    Column("vmaf", "VMAF", "Netflix's model of how viewers rate a video against the reference, 0 to 100.", ".1f"),
+    Column("lpips", "LPIPS", "Distance from the reference in AlexNet's features. 0 is identical.", ".4f"),
     Column("drift", "Drift", "How far DINOv2's features stray from the first frame's. A frozen video scores 0.", ".3f"),
     Column("motion", "Motion", "Mean optical flow, in pixels a frame. Compare it with the reference's.", ".2f", "px"),
     Column("colour_shift", "Colour shift", "Distance in CIELAB from the colours of the video's start.", ".1f"),

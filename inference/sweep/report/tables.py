@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from inference.support.units import scale_of
 from inference.sweep.report.advice import advice_of
 from inference.sweep.report.columns import MISSING, SPEED_UP, Column, column_named
 from inference.sweep.report.findings import by_verdict, counted, coverage, findings_of, headline, listed
 from inference.sweep.report.section import Gain, Row, Section
-from inference.sweep.units import scale_of
 
 TERMINAL_WIDTH = 110
 LONGEST_CELL = 32
