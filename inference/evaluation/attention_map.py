@@ -95,9 +95,8 @@ class _Recorder:
         self.schedule, self.position, self.kind, self.queries = schedule, position, kind, queries
         self.size = size = geometry.chunk_tokens
         self.span = range(max(0, position // size + 1 - AGES) * size, (position // size + 1) * size)
-        self.by_age = torch.full(
-            (geometry.layers, geometry.heads, schedule.steps_of(schedule.chunks - 1), AGES), torch.nan
-        )
+        steps = schedule.steps_of(schedule.chunks - 1)
+        self.by_age = torch.full((geometry.layers, geometry.heads, steps, AGES), torch.nan)
         self.of_token = torch.zeros(geometry.layers, geometry.heads, len(self.span))
         self.token_runs = torch.zeros(geometry.layers, 1, 1)
 

@@ -11,7 +11,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from inference.errors import REASON, InputError, refusing, require
+from inference.errors import REASON, refusing, require
 from inference.evaluation.meter import Meter, measure
 
 DINO = "facebook/dinov2-small"
@@ -35,11 +35,10 @@ class Lpips:
         # A torchvision built for another torch raises the second.
         with refusing(f"LPIPS cannot be imported: {REASON}. Run pip install '.[lpips]'.", ImportError, RuntimeError):
             import lpips
-        try:
-            with warnings.catch_warnings(action="ignore"):  # it calls torchvision by its old argument names
-                self.network = lpips.LPIPS(net="alex", verbose=False)
-        except OSError as error:
-            raise InputError(f"LPIPS cannot download AlexNet: {error}. Run it once with a network.") from error
+        problem = f"LPIPS cannot download AlexNet: {REASON}. Run it once with a network."
+        # It warns because it calls torchvision by its old argument names.
+        with refusing(problem, OSError), warnings.catch_warnings(action="ignore"):
+            self.network = lpips.LPIPS(net="alex", verbose=False)
 
     def meter(self) -> Meter:
         return _LpipsMeter(self.network)

@@ -73,10 +73,7 @@ def frame_errors(frames: np.ndarray, reference: np.ndarray) -> list[float]:
 
 def _check_clips(frames: np.ndarray, reference: np.ndarray) -> None:
     for clip in (frames, reference):
-        if clip.dtype != np.uint8 or clip.ndim != 4 or clip.shape[3] != 3 or clip.size == 0:
-            raise InputError(f"A clip is {clip.dtype} {clip.shape}. Give uint8 [frames, height, width, 3].")
-    if frames.shape != reference.shape:
-        raise InputError(
-            f"The clip has shape {frames.shape} and its reference {reference.shape}. "
-            "Compare clips of the same size and length."
-        )
+        is_video = clip.dtype == np.uint8 and clip.ndim == 4 and clip.shape[3] == 3 and clip.size
+        require(is_video, f"A clip is {clip.dtype} {clip.shape}. Give uint8 [frames, height, width, 3].")
+    shapes = f"The clip has shape {frames.shape} and its reference {reference.shape}"
+    require(frames.shape == reference.shape, f"{shapes}. Compare clips of the same size and length.")

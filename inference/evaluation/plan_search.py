@@ -1,7 +1,6 @@
 """Searches for the cheapest forecast plan and share of attention that stay close to the exact run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,16 +23,12 @@ class Score(NamedTuple):
     worst_psnr: float
 
 
-@dataclass
 class Trial:
     """A trial scores pipelines against the videos that `pipe` makes of some prompts."""
 
-    pipe: Pipeline
-    prompts: Sequence[str]
-    first_seed: int
-
-    def __post_init__(self) -> None:
-        self.references = list(self._videos(self.pipe))
+    def __init__(self, pipe: Pipeline, prompts: Sequence[str], first_seed: int) -> None:
+        self.prompts, self.first_seed = prompts, first_seed
+        self.references = list(self._videos(pipe))
 
     def _videos(self, pipe: Pipeline) -> Iterator[Any]:
         return (pipe(prompt, seed=seed) for seed, prompt in enumerate(self.prompts, self.first_seed))

@@ -109,9 +109,8 @@ class OnnxDenoiser(Denoiser):
         for layer in self.layers:
             queries, keys, values = (part[0] for part in present[3 * layer : 3 * layer + 3])
             cache.attend(layer, run, Heads(queries, keys, values, hidden=keys.new_empty(0)), None)
-        cache.store.tally.attended_pairs += (
-            len(tokens) * int(mask.sum()) * (len(self.layers) - (not run.needs_velocity))
-        )
+        attending_layers = len(self.layers) - (not run.needs_velocity)
+        cache.store.tally.attended_pairs += len(tokens) * int(mask.sum()) * attending_layers
         return velocity if run.needs_velocity else None
 
     def __call__(self, runs: Sequence[Run], cache: Cache) -> list[Tensor | None]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, tee
 
 import torch
 
@@ -101,12 +101,9 @@ def check(settings: Settings, show: Callable[[str], object], overrides: Sequence
     precision = settings.model.dtype + (f", with {scheme.name} linears" if scheme else "")
     section("In use", [("precision", precision), ("attention", kernel), ("compiled", _compiled(runners, obstacles))])
     section("Room", room_rows(job, device))
-    results: list[Result] = []
-    show("Relative error against known results")
     kernels = (held(settings, device) for held in (attention_result, linear_result))
-    for result in chain(kernels, case_results(replace(job.placed, device=str(device)), runners)):
-        results.append(result)
-        show("  {:<16}  {}".format(*_result_row(result)))
+    shown, results = tee(chain(kernels, case_results(replace(job.placed, device=str(device)), runners)))
+    section("Relative error against known results", map(_result_row, shown))
     if wrong := [result.name for result in results if not result.right]:
         show(f"Not right: {'; '.join(wrong)}. Try attention=sdpa, compile=false or quant=none, and report this.")
         return False

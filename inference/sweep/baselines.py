@@ -88,9 +88,8 @@ def _window_for(entry: Entry, kv_bytes: float, composer: Composer) -> Baseline |
         window = _window(entry, _passed_on(setting, "window", ("budget", "bits", "cut", *storage), composer), composer)
     is_a_window = window is not None and window.entry.id == entry.id
     if kv_bytes and (window is None or (is_a_window and setting.packs)):
-        kv = _passed_on(
-            setting, "window", ("bits", *storage) if window is None and setting.evicts else storage, composer
-        )
+        keys = ("bits", *storage) if window is None and setting.evicts else storage
+        kv = _passed_on(setting, "window", keys, composer)
         return _window(entry, [*kv, f"kv.budget={kv_bytes:.0f}B"], composer)
     return window
 

@@ -195,9 +195,8 @@ class Sweep:
         self._edits.set_aside_videos()  # which notes the code of the new entries
         jobs = self._jobs(fresh.values())
         lacking = sum(len(job.entries) * len(job.cases) for job in jobs)
-        self._say(
-            f"{name}: {lacking} videos to make or score, {len(fresh) * len(self.cases) - lacking} kept from before"
-        )
+        kept = len(fresh) * len(self.cases) - lacking
+        self._say(f"{name}: {lacking} videos to make or score, {kept} kept from before")
         if self._runs_here:  # before any processes start, each of which would load a text encoder of its own
             for job in jobs:
                 worker = process_worker(self.folder, self.metrics, self._name)

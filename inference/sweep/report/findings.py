@@ -131,13 +131,10 @@ def _worst_case(row: Row, section: Section) -> str:
     score, ties = section.metric.amount(row["worst_video"]["score"]), row["worst_video"]["ties"]
     if section.metric.name == "psnr" and section.scores.is_exact(row["setting"]):
         return ""
-    if ties == 1:
-        return f"Worst case: {score} on {case_name(row, section)}."
-    if ties == row["pairs"]:
+    if ties == row["pairs"] > 1:
         return f"All {ties:,} videos score {score}."
-    return (
-        f"Worst case: {score} on {ties:,} of {row['pairs']:,} videos, of which the first is {case_name(row, section)}."
-    )
+    tied = f"{ties:,} of {row['pairs']:,} videos, of which the first is " if ties > 1 else ""
+    return f"Worst case: {score} on {tied}{case_name(row, section)}."
 
 
 def _cautions(row: Row, section: Section) -> list[str]:

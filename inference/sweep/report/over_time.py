@@ -18,6 +18,8 @@ from inference.sweep.report.section import Row, Section
 AXES_HEIGHT = 2.2
 MOST_TIMINGS = 6
 """If the videos change prompt in more ways than this, only the commonest get a panel."""
+MOST_TIMES = 4
+"""A panel's title names at most this many changes of prompt."""
 PANELS_A_ROW = 2
 MARKERS_A_LINE = 8
 DASHES = ("-", "--", ":", "-.", (0, (7, 2)), (0, (4, 1, 1, 1, 1, 1)), (0, (1, 3)), (0, (3, 4)))
@@ -52,12 +54,10 @@ def time_panels(section: Section) -> list[TimePanel]:
     first, *others = (TimePanel(section, column, None, section.heading) for column in section.curved)
     apart = []
     for frames in [frames for frames, _ in timings.most_common() if frames][:MOST_TIMINGS]:
-        times = ", ".join(f"{frame / section.fps(section.reference):.3g}" for frame in frames[:4]) + ", …" * (
-            len(frames) > 4
-        )
-        apart.append(
-            first._replace(changes=frames, title=f"{section.heading}\nPrompts that change at {times} s".strip())
-        )
+        times = [f"{frame / section.fps(section.reference):.3g}" for frame in frames]
+        shown = ", ".join(times if len(times) <= MOST_TIMES else [*times[:MOST_TIMES], "…"])
+        title = f"{section.heading}\nPrompts that change at {shown} s"
+        apart.append(first._replace(changes=frames, title=title.strip()))
     return [first, *apart, *others]
 
 
@@ -72,10 +72,8 @@ def _draw(panel: TimePanel, axes: Axes) -> None:
             every = 1 + len(curve) // MARKERS_A_LINE
             (line,) = axes.plot(curve.index, curve, linewidth=1.4, ms=4.5, markevery=every, linestyle=dashes, **style)
             legend.append((line, wrapped(row["title"])))
-    fps = section.fps(section.reference)
-    marks = [
-        axes.axvline(frame / fps, color=GREY, linestyle=":", linewidth=1.2, gid="change") for frame in changes or ()
-    ]
+    times = [frame / section.fps(section.reference) for frame in changes or ()]
+    marks = [axes.axvline(seconds, color=GREY, linestyle=":", linewidth=1.2, gid="change") for seconds in times]
     if column.is_share:
         axes.set_ylim(-0.05, 1.05)
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -76,10 +76,8 @@ class _Layout:
 
     def write(self, point: Point, anywhere: bool = False) -> bool:
         """Write the point's name at the best place, if that is clear or `anywhere` will do. Return whether it did."""
-        (centre,), probe = (
-            self._placed((point.x, point.y)),
-            self._axes.text(point.x, point.y, point.name, size=NAME_SIZE),
-        )
+        (centre,) = self._placed((point.x, point.y))
+        probe = self._axes.text(point.x, point.y, point.name, size=NAME_SIZE)
         size = np.array(probe.get_window_extent().size) / self._pixels
         probe.remove()
         badness, box, line = min(self._places(centre, size), key=lambda place: place[0])

@@ -105,10 +105,9 @@ def _draw(panel: Panel, axes: Axes) -> None:
     section, x, y = panel
     curves, styles, legend, points = _drawn(*panel), styles_of(section), [], []
     rows = [row for curve in curves for _, row in curve.points]
-    true = {
-        row["setting"]: row[y.name] for row in rows if y.name != "psnr" or not section.scores.is_exact(row["setting"])
-    }
-    ceiling = _scale_y(axes, y, list(true.values()), has_identical=len(true) < len(rows))
+    identical = {row["setting"] for row in rows if y.name == "psnr" and section.scores.is_exact(row["setting"])}
+    true = {row["setting"]: row[y.name] for row in rows if row["setting"] not in identical}
+    ceiling = _scale_y(axes, y, list(true.values()), has_identical=bool(identical))
     for curve in curves:
         places = [(row[x.name], true.get(row["setting"], ceiling)) for _, row in curve.points]
         style: dict[str, Any] = {"linestyle": "--" if curve.is_plain else "-", "linewidth": 1.3}

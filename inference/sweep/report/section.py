@@ -327,7 +327,6 @@ def sections_of(results: pd.DataFrame, entries: Sequence[Json], choice: Choice) 
     groups = _chosen(results, choice).groupby("reference", sort=False)
     for label, rows in groups:
         own = {labels[each["id"]]: each for each in entries if labels[each["reference"]] == label}
-        sections.append(
-            Section(rows, own, choice, f"Against {choice.names.get(label, label)}"[:70] * (len(groups) > 1))
-        )
+        heading = f"Against {choice.names.get(label, label)}"[:70] if len(groups) > 1 else ""
+        sections.append(Section(rows, own, choice, heading))
     return sections

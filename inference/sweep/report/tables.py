@@ -106,9 +106,8 @@ def table_of(section: Section) -> Table:
         columns.append([column.heading + arrow, *(_quality(row, column, section) for row in rows)])
     gains = []
     if section.common:
-        gains.append(
-            [f"Gain over {section.title(section.common)}", *(_gain(row["over_common"], metric) for row in rows)]
-        )
+        heading = f"Gain over {section.title(section.common)}"
+        gains.append([heading, *(_gain(row["over_common"], metric) for row in rows)])
     if any(plain := [row["over_baseline"] for row in rows]):
         gains.append(["Gain over baseline", *(_gain(gain, metric) for gain in plain)])
         gains.append(["Baseline", *(section.title(gain.other) if gain else MISSING for gain in plain)])
@@ -168,10 +167,10 @@ def _latex_name(name: str, section: Section) -> str:
     lines = textwrap.wrap(name, LONGEST_CELL, break_long_words=False, break_on_hyphens=False)
     is_given = name in section.choice.names.values()
     text = LATEX_BREAK.join(_latex(line) if is_given else rf"\texttt{{{_latex(line, own='')}}}" for line in lines)
+    if len(lines) > 1:
+        return rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{text}\end{{tabular}}"
     # After a row's \\, LaTeX would read a bracket or a star as that command's own.
-    return (
-        rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{text}\end{{tabular}}" if lines[1:] else "{}" * (text[0] in "[*") + text
-    )
+    return "{}" + text if text[0] in "[*" else text
 
 
 def latex(sections: Sequence[Section]) -> str:
