@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from inference.worlds.micro.photographs import Ground
-from inference.worlds.nano.scenes import CHUNK_FRAMES, COLOURS, DIRECTIONS, SHAPES, Frames
+from inference.worlds.nano.scenes import CHUNK_FRAMES, COLOURS, DIRECTIONS, SHAPES, Frames, share_covered
 
 SIZE = 128
 RADIUS = 22
@@ -42,12 +42,7 @@ def all_captions() -> list[str]:
 def stencil(shape: str) -> NDArray[np.uint8]:
     """Return how much of each pixel the shape covers, from 0 to 255, in a square of twice `RADIUS`."""
     dy, dx = np.indices((2 * RADIUS, 2 * RADIUS)) + 0.5 - RADIUS
-    distance = {
-        "circle": np.hypot(dx, dy) - (RADIUS - 2),
-        "square": np.maximum(abs(dx), abs(dy)) - (RADIUS - 1),
-        "triangle": np.maximum(dy - RADIUS, (2 * abs(dx) - dy - RADIUS) / 5**0.5),
-    }[shape]
-    return (255 * np.clip(0.5 - distance, 0, 1)).astype(np.uint8)
+    return (255 * share_covered(shape, dx, dy, RADIUS, margin=2)).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -91,11 +86,8 @@ class Scene:
         """Draw so many frames from the start, or the frames that have the given numbers."""
         view, numbers = view or View(), np.arange(frames) if isinstance(frames, int) else np.asarray(frames)
         xs, ys = np.outer(DIRECTIONS[self.pan], self.travelled(numbers))
-        strip = Image.fromarray(
-            self.ground.crop(
-                view.top + ys.min(), view.left + xs.min(), view.height + np.ptp(ys), view.width + np.ptp(xs)
-            )
-        )
+        height, width = view.height + np.ptp(ys), view.width + np.ptp(xs)
+        strip = Image.fromarray(self.ground.crop(view.top + ys.min(), view.left + xs.min(), height, width))
         drawn = []
         for number, x, y in zip(numbers.tolist(), xs - xs.min(), ys - ys.min(), strict=True):
             image = strip.crop((x, y, x + view.width, y + view.height))
@@ -109,6 +101,12 @@ class Scene:
 
 def random_look(rng: np.random.Generator) -> tuple[str, str]:
     return list(COLOURS)[rng.integers(len(COLOURS))], SHAPES[rng.integers(len(SHAPES))]
+
+
+def corners_in_quarters(rng: np.random.Generator) -> NDArray[np.integer]:
+    """Return the x and y of four shapes' top left corners, so that each lies in its own quarter of the frame."""
+    half = SIZE // 2
+    return np.array(list(product((0, half), repeat=2))) + rng.integers(half - 2 * RADIUS + 1, size=(4, 2))
 
 
 def random_pan(rng: np.random.Generator) -> str:
@@ -128,20 +126,13 @@ class HidingScene(Scene):
     things: tuple[Thing, ...]
     shown: tuple[int, ...]
     returns: int = HIDING_CHUNKS
+    caption = HIDING_CAPTION
 
     @classmethod
     def random(cls, rng: np.random.Generator) -> "HidingScene":
-        half = SIZE // 2
-        corners = [
-            np.add(quarter, rng.integers(half - 2 * RADIUS + 1, size=2)) for quarter in product((0, half), repeat=2)
-        ]
-        things = tuple(Thing(*random_look(rng), int(x), int(y)) for x, y in corners)
+        things = tuple(Thing(*random_look(rng), int(x), int(y)) for x, y in corners_in_quarters(rng))
         shown = tuple(map(int, rng.choice(HIDING_CHUNKS - 1, len(things), replace=False)))
         return cls(Ground.random(rng), random_pan(rng), rng.uniform(2.2, 2.8), things, shown)
-
-    @property
-    def caption(self) -> str:
-        return HIDING_CAPTION
 
     def travelled(self, frames: NDArray[np.integer]) -> NDArray[np.integer]:
         return (self.speed * frames).round().astype(int)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.worlds.micro.photographs import Ground
-from inference.worlds.micro.scenes import HEADINGS, HIDING_CAPTION, RADIUS, SIZE, stencil
+from inference.worlds.micro.scenes import HEADINGS, HIDING_CAPTION, RADIUS, SIZE, corners_in_quarters, stencil
 from inference.worlds.nano.scenes import COLOURS, DIRECTIONS, SHAPES, Frames
 
 BLOCK_FRAMES = 12
@@ -93,8 +93,7 @@ def hiding_clips(rng: np.random.Generator, blocks: int = CLIP_BLOCKS, cluttered:
     after the fifth show none. In the second, each block shows all the shapes that the first showed before that block.
     A cluttered ground has flat, bright patches, which pass out of view and must not come back.
     """
-    half = SIZE // 2
-    corners = np.array(list(product((0, half), repeat=2))) + rng.integers(half - 2 * RADIUS + 1, size=(MOST_THINGS, 2))
+    corners = corners_in_quarters(rng)
     looks = rng.integers(len(LOOKS), size=MOST_THINGS)
     shown_in = rng.choice(CLIP_BLOCKS - 2, MOST_THINGS, replace=False)
     ground = Ground.cluttered(rng) if cluttered else Ground.random(rng)

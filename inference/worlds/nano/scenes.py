@@ -39,18 +39,26 @@ def moving_captions() -> list[str]:
     return [caption(*words) for words in product(COLOURS, SHAPES, DIRECTIONS)]
 
 
+def share_covered(shape: str, dx: np.ndarray, dy: np.ndarray, radius: int, margin: int) -> np.ndarray:
+    """Return the share that a shape covers of the pixels at these offsets from its centre.
+
+    The triangle fills a square of twice the `radius`. The circle stays `margin` inside that, and the square half of it.
+    """
+    if shape == "circle":
+        distance = np.sqrt(dx**2 + dy**2) - (radius - margin)
+    elif shape == "square":
+        distance = np.maximum(abs(dx), abs(dy)) - (radius - margin / 2)
+    else:
+        distance = np.maximum(dy - radius, (2 * abs(dx) - dy - radius) / 5**0.5)
+    return np.clip(0.5 - distance, 0, 1)
+
+
 def coverage(shape: str, x: NDArray[np.floating], y: NDArray[np.floating]) -> NDArray[np.float32]:
     """Return the share of each pixel that the shape covers when centred at each (x, y), as [len(x), SIZE, SIZE]."""
     centres = np.arange(SIZE, dtype=np.float32) + 0.5
     dx = centres[None, None, :] - x.astype(np.float32)[:, None, None]
     dy = centres[None, :, None] - y.astype(np.float32)[:, None, None]
-    if shape == "circle":
-        distance = np.sqrt(dx**2 + dy**2) - (RADIUS - 1)
-    elif shape == "square":
-        distance = np.maximum(abs(dx), abs(dy)) - (RADIUS - 0.5)
-    else:
-        distance = np.maximum(dy - RADIUS, (2 * abs(dx) - dy - RADIUS) / 5**0.5)
-    return np.clip(0.5 - distance, 0, 1)
+    return share_covered(shape, dx, dy, RADIUS, margin=1)
 
 
 def paint(colour: str, covered: NDArray[np.float32]) -> Frames:
@@ -72,6 +80,7 @@ class CurtainScene:
     shown: int
     hidden: int
     ripple: int
+    caption = CURTAIN_CAPTION
 
     @classmethod
     def random(cls, rng: np.random.Generator) -> "CurtainScene":
@@ -84,10 +93,6 @@ class CurtainScene:
             hidden=int(rng.integers(4, 8)),
             ripple=int(rng.integers(0, 24)),
         )
-
-    @property
-    def caption(self) -> str:
-        return CURTAIN_CAPTION
 
     @property
     def returns(self) -> int:
