@@ -1,7 +1,6 @@
 """Shows a session's picture to other windows, such as a projector's. Only those who know its channel's key see it."""
 
 import asyncio
-from collections import defaultdict
 from contextlib import suppress
 
 from inference.errors import InputError
@@ -19,7 +18,8 @@ class Channels:
 
     def __init__(self) -> None:
         self._sessions: dict[str, str] = {}
-        self._windows: dict[str, set[asyncio.Queue[Relayed]]] = defaultdict(set)
+        self._windows: dict[asyncio.Queue[Relayed], str] = {}
+        """The chunks that wait for each window, and the key of the channel that it watches."""
 
     def claim(self, key: str, session: str) -> None:
         self._sessions[key] = session
@@ -30,8 +30,8 @@ class Channels:
     def post(self, key: str, metadata: Message, media: bytes) -> None:
         """Pass on a chunk. Its media must have the mp4's header, since a window may have just come."""
         if self._sessions.get(key) == metadata["request_id"]:
-            for window in self._windows.get(key, ()):
-                with suppress(asyncio.QueueFull):
+            for window, watched in self._windows.items():
+                if watched == key and not window.full():
                     window.put_nowait((metadata, media))
 
     async def show(self, key: str, connection: Connection) -> None:
@@ -52,13 +52,11 @@ class Channels:
             with suppress(Gone, InputError):
                 await connection.receive(longest=0)
 
-        self._windows[key].add(window)
+        self._windows[window] = key
         parts = [asyncio.create_task(part()) for part in (relay, listen)]
         try:
             await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for part in parts:
                 part.cancel()
-            self._windows[key].remove(window)
-            if not self._windows[key]:
-                del self._windows[key]
+            del self._windows[window]

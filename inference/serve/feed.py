@@ -85,10 +85,9 @@ class Feed:
         for number, contents in chosen:
             try:
                 self._opened.append(open_picture(contents, limits.frame_bytes, limits.frame_pixels))
-                size = settings.height, settings.width
-                self._fitted = (
-                    self._fitted or Footage.open(_until_empty(self._opened), *size, settings.fps, settings.fit).frames()
-                )
+                if self._fitted is None:
+                    size = settings.height, settings.width
+                    self._fitted = Footage.open(_until_empty(self._opened), *size, settings.fps, settings.fit).frames()
                 self._ready.append(next(self._fitted))
             except InputError as error:
                 return f"Frame {number} of the source is refused, so the video ends here. {str(error).rstrip('.')}."

@@ -24,7 +24,6 @@ class Steering:
         self.between_chunks, self.went_back = asyncio.Lock(), asyncio.Event()
         self._arrived: asyncio.Queue[Interaction] = asyncio.Queue(self._limits.waiting_prompts)
         self._encoded: asyncio.Queue[Interaction] = asyncio.Queue(self._limits.waiting_prompts)
-        self._characters = 0
 
     def add(self, interaction: Interaction) -> None:
         try:
@@ -43,15 +42,13 @@ class Steering:
         self._post({"type": kind, "request_id": self._request_id, **fields})
 
     async def encode_all(self, take: Take) -> NoReturn:
-        most = self._limits.video_characters
+        characters, most = 0, self._limits.video_characters
+        is_full = f"This session's prompts have reached {most:,} characters. Start a new one."
         while True:
             interaction = await self._arrived.get()
-            self._characters += len(interaction.prompt or "") + len(interaction.event_id)
+            characters += len(interaction.prompt or "") + len(interaction.event_id)
             try:
-                require(
-                    self._characters <= most,
-                    f"This session's prompts have reached {most:,} characters. Start a new one.",
-                )
+                require(characters <= most, is_full)
                 await asyncio.get_running_loop().run_in_executor(self._house.prompts, take.prepare, interaction)
             except InputError as error:
                 self._refuse(interaction, self._house.explain(error))
