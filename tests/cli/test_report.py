@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -220,3 +221,16 @@ def test_a_users_own_summary_in_an_old_folder_is_kept(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2
     assert "holds summary.tex, which no sweep wrote" in capsys.readouterr().err
     assert (tmp_path / "summary.tex").read_text() == "mine"
+
+
+def test_only_the_setting_that_restyles_a_clip_has_the_length_in_its_command(tmp_path, no_plots):
+    folder = Folder(
+        write_sweep(tmp_path, [LINES[0], Line("strength=0.5")], ["a"], more={"files": {"video": "clip.mp4"}})
+    )
+    continuing, restyling = folder.entries()
+    folder.amend(restyling["id"], config=restyling["config"] | {"strength": 0.5, "num_frames": 48})
+    assert main(["report", str(tmp_path)]) == 0
+    soup = BeautifulSoup((tmp_path / "report.html").read_text("utf-8"), "html.parser")
+    ((_, case),) = json.loads(soup.script.string)["cases"]
+    commands = [case["videos"][entry["id"]].get("command", case["command"]) for entry in (continuing, restyling)]
+    assert commands == [f"magiflow generate a --video clip.mp4 {rest}" for rest in ("seed=0", "num_frames=48 seed=0")]

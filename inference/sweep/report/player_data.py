@@ -78,20 +78,21 @@ def _cases(folder: Folder, sections: Sequence[Section]) -> dict[str, Json]:
         for result in folder.results(entry["id"])
     ]
     cases: dict[str, Json] = {}
-    commands: dict[tuple[str, float, str], str] = {}
+    commands: dict[tuple[object, ...], str] = {}
     for section, entry, result in sorted(found, key=lambda each: result_order(each[2])):
-        name = result["case"]
-        timing = name, entry["config"]["fps"], str(result.get("changes"))
-        if timing not in commands:
-            commands[timing] = case_command(folder, result, entry["config"])
+        name, config = result["case"], entry["config"]
+        # Most settings share a case's command, and a recall clip's is slow to make.
+        facts = name, config["fps"], config["num_frames"], config.get("strength"), str(result.get("changes"))
+        if facts not in commands:
+            commands[facts] = case_command(folder, result, config)
         if name not in cases:
             cases[name] = {key: result[key] for key in ("prompt", "seed", "clip")}
-            cases[name] |= {"name": section.case_names[name], "command": commands[timing], "videos": {}}
+            cases[name] |= {"name": section.case_names[name], "command": commands[facts], "videos": {}}
             cases[name]["overrides"] = shlex.join(result.get("overrides", ()))
             cases[name]["source"] = next(iter(result.get("files", {}).values()), None)
         video = cases[name]["videos"][entry["id"]] = _video(folder, section, entry, result)
-        if commands[timing] != cases[name]["command"]:  # prompts that take turns change later in a longer video
-            video["command"] = commands[timing]
+        if commands[facts] != cases[name]["command"]:  # prompts that take turns change later in a longer video
+            video["command"] = commands[facts]
     return cases
 
 
