@@ -69,11 +69,12 @@ class Folder:
 
     def header(self) -> Json:
         """Return what sweep.json says of the whole folder. It is empty before the first sweep."""
-        header = _read_json(self.root / "sweep.json")
+        if not (path := self.root / "sweep.json").exists():
+            return {}
+        header = _read_json(path)
         require(
-            not header or (header.get("format"), header.get("version")) == (FORMAT, FORMAT_VERSION),
-            f"{self.root / 'sweep.json'} is not version {FORMAT_VERSION} of {FORMAT}. "
-            "Upgrade magiflow, or choose another folder.",
+            (header.get("format"), header.get("version")) == (FORMAT, FORMAT_VERSION),
+            f"{path} is not version {FORMAT_VERSION} of {FORMAT}. Upgrade magiflow, or choose another folder.",
         )
         return header
 
