@@ -1,6 +1,5 @@
 """Sweeps of a user's plug-ins: fair baselines, times in turn, edits and failures."""
 
-import functools
 import importlib
 import json
 import os
@@ -11,7 +10,7 @@ import pytest
 
 from inference.cli import report
 from inference.cli.main import main
-from inference.sweep import grid, load_held, load_results, summarise, worker
+from inference.sweep import load_held, load_results, summarise, worker
 from inference.sweep.folder import Folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning")]
@@ -87,13 +86,6 @@ class Lab:
 
     def results(self, override):
         return sorted(self.folder.results(self.entry(override)["id"]), key=lambda result: result["seed"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _compose_once():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grid, "compose", functools.cache(grid.compose))
-        yield
 
 
 @pytest.fixture

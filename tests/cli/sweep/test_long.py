@@ -19,6 +19,7 @@ from inference.sweep import load_results
 from inference.sweep.folder import Folder
 from inference.sweep.report.commands import case_command
 from inference.sweep.worlds import recall_world
+from tests.cli.sweep.common import stamps
 
 following = recall_world("nano").following
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::inference.errors.MagiflowWarning")]
@@ -31,10 +32,6 @@ def sweep(folder, lines, *arguments):
     file = folder.parent / "prompts.jsonl"
     file.write_text("\n".join(map(json.dumps, lines)))
     return main(["sweep", "--prompts", str(file), "-o", str(folder), *arguments])
-
-
-def stamps(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("videos/*/*.mp4")}
 
 
 def test_timed_prompts_are_scored_without_a_reference_and_their_command_repeats_them(tmp_path, nano, capsys):
@@ -59,7 +56,7 @@ def test_timed_prompts_are_scored_without_a_reference_and_their_command_repeats_
     data = json.loads(BeautifulSoup((folder / "report.html").read_text("utf-8"), "html.parser").script.string)
     command = f"{dict(data['cases'])[row['case']]['command']} {data['settings'][0][1]['arguments']} -o again/"
     script = f'magiflow() {{ "{sys.executable}" -m inference "$@"; }}; {command}'
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     subprocess.run(["sh", "-c", script], cwd=tmp_path, env=environment, check=True)
     assert np.array_equal([iio.imread(path) for path in sorted(tmp_path.glob("again/*.png"))], frames)
 
@@ -86,7 +83,7 @@ def test_wans_prompts_change_where_the_sweep_marks_them(tmp_path, small_wan, no_
 
 
 def test_a_released_folder_with_seconds_as_its_length_is_added_to(tmp_path, no_plots):
-    folder = shutil.copytree(Path(__file__).parents[1] / "data/released/sweep-seconds", tmp_path / "runs")
+    folder = shutil.copytree(Path(__file__).parents[2] / "data/released/sweep-seconds", tmp_path / "runs")
     before, overrides = stamps(folder), ("seconds=0.33", "kv=window", "num_inference_steps=4", "device=cpu")
     assert sweep(folder, [{"prompt": RIGHT}], *overrides, "seed=0,1") == 0
     assert before.items() < stamps(folder).items()
