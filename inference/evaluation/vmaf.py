@@ -58,11 +58,10 @@ class VmafMeter(Meter):
 
     def _wait(self) -> int:
         """End ffmpeg's input, and return its exit status."""
-        if self._process is None or self._process.stdin is None:
+        if self._process is None:
             return 0
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.close()
-        return self._process.wait()
+        self._process.communicate()
+        return self._process.returncode
 
     def finish(self) -> list[float]:
         if status := self._wait():
