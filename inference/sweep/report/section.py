@@ -16,7 +16,7 @@ from inference.sweep.intervals import Estimate
 from inference.sweep.metrics import BY_CHUNK, COSTS, TOKENS_READ
 from inference.sweep.report.columns import Column, column_named
 from inference.sweep.report.names import short_names
-from inference.sweep.results import EQUAL_COST, compares, labels_of, metric_columns, summary_rows
+from inference.sweep.results import EQUAL_COST, labels_of, metric_columns, summary_rows
 from inference.sweep.scores import Scores
 from inference.sweep.setting import is_under
 
@@ -92,7 +92,7 @@ class Section:
     @property
     def compares(self) -> bool:
         """Whether videos were compared with the reference's. If not, the model's defaults stand in its place."""
-        return compares(self.entries[self.reference])
+        return bool(self.entries[self.reference]["compares"])
 
     @cached_property
     def standard(self) -> str | None:
@@ -327,7 +327,6 @@ def sections_of(results: pd.DataFrame, entries: Sequence[Json], choice: Choice) 
     groups = _chosen(results, choice).groupby("reference", sort=False)
     for label, rows in groups:
         own = {labels[each["id"]]: each for each in entries if labels[each["reference"]] == label}
-        sections.append(
-            Section(rows, own, choice, f"Against {choice.names.get(label, label)}"[:70] * (len(groups) > 1))
-        )
+        heading = f"Against {choice.names.get(label, label)}"[:70] if len(groups) > 1 else ""
+        sections.append(Section(rows, own, choice, heading))
     return sections
