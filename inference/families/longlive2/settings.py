@@ -1,17 +1,12 @@
 """LongLive 2.0's `model` keys and their checks. Importing this does not load torch."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 
 from inference.errors import require
-from inference.families.wan.files import CONFIG, config_beside
 from inference.families.wan.settings import WanSampler, WanSettings
 
 FIRST_SHARE = 0.999
 """The share of noise at the first step, before the shift. It is below 1, so that UniPC's logarithms exist."""
-RELEASED_CONFIG = "builtin://wan22/config.json"
-"""The sizes of Wan 2.2 TI2V-5B, which the released checkpoint does not hold."""
 UNUSED_KEYS: tuple[tuple[str, object], ...] = (
     ("steps", []),
     ("first_steps", None),
@@ -54,11 +49,8 @@ class LongLive2Settings(WanSettings):
     sampler: LongLive2Sampler
     tiny_vae: str
     """The file that `vae=tiny` takes for this model's latents."""
-
-    @cached_property
-    def config_path(self) -> Path:
-        beside = config_beside(self.weights, self.weights_file) if self.config is None else None
-        return beside or CONFIG.file(self.config or RELEASED_CONFIG)
+    released_config: str | None = "builtin://wan22/config.json"
+    """The sizes of Wan 2.2 TI2V-5B, which the released checkpoint does not hold."""
 
     def accepted_steps(self, wanted: int) -> int:
         return wanted

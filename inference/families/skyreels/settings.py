@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +10,7 @@ from inference.checkpoint.locate import is_remote
 from inference.core.geometry import Geometry
 from inference.core.settings import MAX_GUIDANCE, MAX_STEPS, Settings
 from inference.errors import require, require_number, require_whole, warn_if
-from inference.families.wan.files import CONFIG, config_beside
+from inference.families.wan.files import config_beside
 from inference.families.wan.settings import NOISIEST, WanBasedSettings
 from inference.families.wan.shape import WAN_21_CODEC
 
@@ -101,15 +100,11 @@ class SkyReelsSettings(WanBasedSettings):
     implementation = "inference.families.skyreels.family.SkyReels"
 
     sampler: SkyReelsSampler
-    released_config: str
-    """The release's sizes. They let `plan` work before anything has been downloaded."""
 
-    @cached_property
-    def config_path(self) -> Path:
-        """The file that gives the transformer's sizes: `config`, or else a local copy's own, or else the release's."""
-        local = [place for place in (self.weights, self.root) if self.config is None and not is_remote(place)]
-        beside = next(filter(None, (config_beside(place, self.weights_file) for place in local)), None)
-        return beside or CONFIG.file(self.config or self.released_config)
+    def _own_config(self) -> Path | None:
+        """Only a local copy's counts, so that `plan` downloads nothing."""
+        local = [place for place in (self.weights, self.root) if not is_remote(place)]
+        return next(filter(None, (config_beside(place, self.weights_file) for place in local)), None)
 
     def geometry(self, height: int, width: int) -> Geometry:
         geometry, sampler = super().geometry(height, width), self.sampler

@@ -135,11 +135,19 @@ class WanBasedSettings(ModelSettings):
     """The file beside the weights that `lora=auto` stands for."""
     layers: int | None = None
     """A number of layers to use in place of the config's, for timing a few on random weights."""
+    released_config: str | None = None
+    """The release's sizes, unless they are the 1.3B's. They let `plan` work before anything has been downloaded."""
+
+    def _own_config(self) -> Path | None:
+        """Return the config.json that comes with the weights, if they have one."""
+        return config_beside(self.weights, self.weights_file)
 
     @cached_property
     def config_path(self) -> Path | None:
-        """The file that gives the transformer's sizes: `config`, or else a diffusers folder's own."""
-        return config_beside(self.weights, self.weights_file) if self.config is None else CONFIG.file(self.config)
+        """The file that gives the transformer's sizes: `config`, or else the weights' own, or else the release's."""
+        if self.config is not None:
+            return CONFIG.file(self.config)
+        return self._own_config() or (CONFIG.file(self.released_config) if self.released_config else None)
 
     @cached_property
     def shape(self) -> WanShape:
