@@ -240,9 +240,16 @@ class Family:
     def check_cue(self, cue: Cue) -> None:
         """Refuse a cue whose options these settings cannot follow."""
 
+    def renoise_shape(self, timeline: Timeline) -> list[int] | None:
+        """Return the shape of the `renoise` that a call may give, or None if the model adds no noise between steps."""
+        return None
+
     def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
         """Refuse, or warn of, what one call asks for. No weights have loaded."""
-        require(renoise is None, f"{self.settings.model.name} adds no noise between steps. Leave out renoise.")
+        if renoise is not None:
+            wanted = self.renoise_shape(timeline)
+            require(wanted, f"{self.settings.model.name} adds no noise between steps. Leave out renoise.")
+            require(list(renoise.shape) == wanted, f"renoise is {list(renoise.shape)}. For this call give {wanted}.")
 
     def remote_files(self) -> Sequence[Remote]:
         """Return the files to download for the family itself, besides those of the three stages."""

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from safetensors.torch import load_file
-from torch import Tensor
 
 from inference.core.case import CheckCase
 from inference.core.cue import Cue
@@ -60,9 +59,8 @@ class LongLive2(Wan):
             f"Use at least {least}.",
         )
 
-    def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
-        require(renoise is None, f"{self.model.name} adds no noise between steps. Leave out renoise.")
-        super().check_call(timeline, None)
+    def renoise_shape(self, timeline: Timeline) -> None:
+        """Return None, since UniPC draws no fresh noise."""
 
     def check_cases(self) -> list[CheckCase]:
         stored = load_file(bundled("assets") / CHECK_FOLDER / "tensors.safetensors")

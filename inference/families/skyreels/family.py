@@ -129,19 +129,20 @@ class SkyReels(WanBased):
         )
         return overlap
 
+    def renoise_shape(self, timeline: Timeline) -> list[int]:
+        require(self.sampler.addnoise_condition, "renoise needs model.sampler.addnoise_condition. Leave it out.")
+        frames = self.sampler.overlap_blocks * self.sampler.block_frames
+        frames = max(frames, timeline.prefix_frames) if self.sampler.is_synchronous else frames
+        return [self.schedule(timeline).total_steps, 1, *self.settings.geometry.latent_shape(frames)]
+
     def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
+        super().check_call(timeline, renoise)
         is_ignored = bool(self.settings.negative_prompt) and not self.guided
         warn_if(is_ignored, "negative_prompt has no effect without guidance. Raise guidance_scale above 1.")
         warn_if(
             self.sampler.is_synchronous and timeline.sees_all,
             "kv= has no effect in the synchronous mode, which keeps no history.",
         )
-        if renoise is not None:
-            require(self.sampler.addnoise_condition, "renoise needs model.sampler.addnoise_condition. Leave it out.")
-            frames = self.sampler.overlap_blocks * self.sampler.block_frames
-            frames = max(frames, timeline.prefix_frames) if self.sampler.is_synchronous else frames
-            wanted = [self.schedule(timeline).total_steps, 1, *self.settings.geometry.latent_shape(frames)]
-            require(list(renoise.shape) == wanted, f"renoise is {list(renoise.shape)}. For this call give {wanted}.")
 
     def check_cases(self) -> list[CheckCase]:
         stored = load_file(bundled("assets") / "check" / "skyreels.safetensors")

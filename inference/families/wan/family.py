@@ -181,13 +181,15 @@ class Wan(WanBased):
         )
         return frames - (frames - least) % geometry.chunk_pixel_frames
 
+    def renoise_shape(self, timeline: Timeline) -> list[int] | None:
+        geometry = self.settings.geometry
+        steps = max(self.settings.num_inference_steps, len(self.model.sampler.first_steps or ()))
+        return [steps - 1, 1, *geometry.latent_shape(timeline.chunks * geometry.chunk_frames - timeline.prefix_frames)]
+
     def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
+        super().check_call(timeline, renoise)
         geometry, trained = self.settings.geometry, self.model.trained_frames
         frames = timeline.chunks * geometry.chunk_frames
-        if renoise is not None:
-            steps = max(self.settings.num_inference_steps, len(self.model.sampler.first_steps or ()))
-            wanted = [steps - 1, 1, *geometry.latent_shape(frames - timeline.prefix_frames)]
-            require(list(renoise.shape) == wanted, f"renoise is {list(renoise.shape)}. For this call give {wanted}.")
         if trained is not None and frames > trained and (drift := self._cause_of_drift(timeline)):
             warn(
                 f"{self.model.name} was made for up to {geometry.pixel_frames(trained)} frames, any prefix included. "
