@@ -16,17 +16,14 @@ from inference.families.wan.settings import NOISIEST
 from inference.families.wan.unipc import predictions_so_far
 
 
-class SkyReelsDiffusion(WanBasedDiffusion):
-    """SkyReels-V2's part in one video. It keeps the finished blocks that this segment or the next can run again."""
-
-    schedule: SkyReelsSchedule
+class GuidedDiffusion(WanBasedDiffusion):
+    """The part that both of SkyReels-V2's modes have: the captions of both passes, the overlap's noise, and UniPC."""
 
     def __init__(self, schedule: GuidedSchedule, inputs: Inputs, text_rows: int, fps: float) -> None:
         super().__init__(schedule, inputs, text_rows)
         self.sampler, self.fps = schedule.sampler, fps
         self.levels = noise_levels(schedule.steps, self.sampler.shift)
         self.times = model_times(schedule.steps, self.sampler.shift)
-        self._positions: dict[int, Positions] = {}
         self._negative = None if inputs.negative is None else self._padded(inputs.negative)
         if inputs.prefix is not None:
             self._finished = dict(enumerate(inputs.prefix.split(self.frames, dim=1)))
@@ -46,19 +43,6 @@ class SkyReelsDiffusion(WanBasedDiffusion):
         draw = upload(draw[:, : given.shape[1]].contiguous(), noise.device, torch.float32)
         return given.lerp(draw, self.sampler.addnoise_condition / NOISIEST)
 
-    def run(self, route: Route, latent: Tensor, own: int | None, step: int) -> Run:
-        segment, added_noise = self.schedule.segment_at(step), self.sampler.addnoise_condition
-        place = route.chunk - segment.first_block
-        if own is not None:
-            time = self.times[own]
-        elif added_noise and route.chunk in segment.overlap:
-            latent = self._noised(self._finished[route.chunk], place, step)
-            time = int(added_noise)
-        else:
-            latent, time = self._finished[route.chunk], 0
-        positions = self._positions.setdefault(place, Positions(place * self.frames))
-        return Run(route, latent, float(time), None, self._caption_of(route, step), True, positions, fps=self.fps)
-
     def move(self, flight: Flight, velocity: Tensor | None, euler: Callable[[], Tensor]) -> Tensor:
         """Take UniPC's step. If the reuse policy skipped the run, its own step says which velocity stands in."""
         size = self.levels[flight.step] - self.levels[flight.step + 1]
@@ -72,6 +56,25 @@ class SkyReelsDiffusion(WanBasedDiffusion):
 
     def prediction(self, flight: Flight, velocity: Tensor, clock: Clock) -> Tensor:
         return flight.latent.sub(velocity, alpha=self.levels[flight.step])
+
+
+class SkyReelsDiffusion(GuidedDiffusion):
+    """The staggered mode's part in one video. It keeps the finished blocks that this segment or the next runs again."""
+
+    schedule: SkyReelsSchedule
+
+    def run(self, route: Route, latent: Tensor, own: int | None, step: int) -> Run:
+        segment, added_noise = self.schedule.segment_at(step), self.sampler.addnoise_condition
+        place = route.chunk - segment.first_block
+        if own is not None:
+            time = self.times[own]
+        elif added_noise and route.chunk in segment.overlap:
+            latent = self._noised(self._finished[route.chunk], place, step)
+            time = int(added_noise)
+        else:
+            latent, time = self._finished[route.chunk], 0
+        positions = self._positions.setdefault(place, Positions(place * self.frames))
+        return Run(route, latent, float(time), None, self._caption_of(route, step), True, positions, fps=self.fps)
 
     def finish(self, chunk: int, latent: Tensor) -> None:
         oldest = chunk - self.sampler.segment_blocks

@@ -11,7 +11,7 @@ from inference.core.family import Inputs
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.errors import require, warn_if
-from inference.families.skyreels.diffusion import SkyReelsDiffusion
+from inference.families.skyreels.diffusion import GuidedDiffusion, SkyReelsDiffusion
 from inference.families.skyreels.schedule import GuidedSchedule, SkyReelsSchedule
 from inference.families.skyreels.settings import SkyReelsSettings
 from inference.families.skyreels.synchronous import SynchronousDiffusion, SynchronousSchedule
@@ -96,7 +96,7 @@ class SkyReels(WanBased):
             has_last_image=timeline.has_last_image,
         )
 
-    def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> SkyReelsDiffusion:
+    def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> GuidedDiffusion:
         assert isinstance(schedule, GuidedSchedule)
         if self.guided and inputs.negative is None:  # calibration for `quant=` encodes no negative prompt
             inputs = replace(inputs, negative=denoiser.null_caption())

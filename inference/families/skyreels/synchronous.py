@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inference.core.run import Flight, Positions, Route, Run
 from inference.core.schedule import Clock, Planned, Retained, ReuseNeeds
-from inference.families.skyreels.diffusion import SkyReelsDiffusion
+from inference.families.skyreels.diffusion import GuidedDiffusion
 from inference.families.skyreels.schedule import PASSES, GuidedSchedule
 from inference.families.skyreels.settings import USUAL_AR_STEP
 from inference.families.wan.diffusion import frame_times, moved_only
@@ -63,10 +63,10 @@ class SynchronousSchedule(GuidedSchedule):
         return planned
 
 
-class SynchronousDiffusion(SkyReelsDiffusion):
+class SynchronousDiffusion(GuidedDiffusion):
     """A chunk's latent has the given frames, the generated ones, and any last image. Only the generated move."""
 
-    schedule: SynchronousSchedule  # type: ignore[assignment]
+    schedule: SynchronousSchedule
 
     def _generated(self, chunk: int) -> slice:
         prefix = self.inputs.prefix

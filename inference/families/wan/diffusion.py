@@ -31,12 +31,13 @@ def moved_only(generated: slice, latent: Tensor, moved: Tensor) -> Tensor:
 
 
 class WanBasedDiffusion(Diffusion):
-    """The part that every sampler for Wan's transformer has: the captions in use, and blocks that it may run again."""
+    """The part that every sampler for Wan's transformer has: captions, positions, and blocks that it may run again."""
 
     def __init__(self, schedule: Schedule, inputs: Inputs, text_rows: int) -> None:
         self.schedule, self.inputs, self.text_rows = schedule, inputs, text_rows
         self.frames = inputs.noise.shape[1]
         self._captions: dict[int, Caption] = {}
+        self._positions: dict[int, Positions] = {}
         self._finished: dict[int, Tensor] = {}
 
     def _padded(self, rows: Tensor) -> Caption:
@@ -67,7 +68,6 @@ class WanDiffusion(WanBasedDiffusion):
 
     def __init__(self, schedule: Schedule, inputs: Inputs, text_rows: int) -> None:
         super().__init__(schedule, inputs, text_rows)
-        self._positions: dict[int, Positions] = {}
         self._draws: dict[int, list[Tensor]] = {}
 
     def _sigmas(self, chunk: int) -> tuple[float, ...]:
