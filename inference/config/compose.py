@@ -233,7 +233,9 @@ def compose(overrides: Sequence[str] = (), typed: Sequence[str] | None = None) -
     standing = spelt_out(overrides)
     config = composed(standing)
     settings = to_settings(config, overrides)
-    _warn_of_idle_keys(settings, config, overrides, overrides if typed is None else typed)
+    typed = overrides if typed is None else typed
+    settings.model.check_typed(set(map(key_of, typed)))
+    _warn_of_idle_keys(settings, config, overrides, typed)
     # The group's config was written for another class, and its values would hide the defaults of the one named.
     keys = [key_of(override).split(".") for override in standing]
     for group in {key[0] for key in keys if key[1:] == ["_target_"] and key[0] != "model"}:

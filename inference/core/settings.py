@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pkgutil import resolve_name
@@ -99,6 +100,9 @@ class ModelSettings:
         """Return these settings for a call that gives the video's first frame, or its last, or both."""
         require(not last, f"{self.name} cannot end on a given image. Use a SkyReels-V2 model, or give no last_image.")
         return self
+
+    def check_typed(self, keys: Collection[str]) -> None:
+        """Refuse a value that the model would not follow, if it is among the `keys` that the user has typed."""
 
     def idle_keys(self) -> dict[str, str]:
         """Return the keys that cannot act on this model, each with the reason. Changing one gives a warning."""

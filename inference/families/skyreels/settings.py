@@ -113,6 +113,17 @@ class SkyReelsSettings(WanBasedSettings):
             return replace(geometry, grid=grid, overlap_frames=sampler.overlap_blocks)
         return replace(geometry, chunks_in_flight=sampler.segment_blocks)
 
+    def check_typed(self, keys: Collection[str]) -> None:
+        """Either key chooses the synchronous mode, so the other may be left out, but may not ask for something else."""
+        block, lag = self.sampler.block_frames, self.sampler.ar_step
+        staggers_frames = block == 1 and lag != 0 and "model.sampler.ar_step" in keys
+        masks_blocks = lag == 0 and block != 1 and "model.sampler.block_frames" in keys
+        require(
+            not (staggers_frames or masks_blocks),
+            f"model.sampler.block_frames={block} with model.sampler.ar_step={lag} is not supported. "
+            "Give block_frames=1 and ar_step=0 for the synchronous mode, or at least 2 and 1 for staggered blocks.",
+        )
+
     def given_images(self, first: bool, last: bool) -> Self:
         """An image is a single frame, so it takes the synchronous mode."""
         if not (first or last or self.sampler.is_synchronous):

@@ -85,10 +85,10 @@ def test_the_tiny_decoder_resumes_a_clips_continuation_in_its_second_segment(sky
     assert np.array_equal(np.concatenate(list(resumed)), out.frames)
 
 
-@pytest.mark.parametrize("mode", ["model.sampler.ar_step=2", "model.sampler.ar_step=0"])
+@pytest.mark.parametrize("mode", ["model.sampler.ar_step=2", "model.sampler.ar_step=0 model.sampler.block_frames=1"])
 def test_check_repeats_diffusers_result(sky, capsys, monkeypatch, mode):
     monkeypatch.setattr(speed, "KERNEL_SECONDS", 0.01)
-    assert main(["check", *sky.overrides, mode]) == 0
+    assert main(["check", *sky.overrides, *mode.split()]) == 0
     assert re.search("small SkyReels, two segments .*: right", capsys.readouterr().out)
 
 

@@ -1,13 +1,18 @@
 """The synchronous mode, against diffusers' pipelines and through the engine's other features."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
 
+import inference
 from inference import Cue, InputError, MagiflowWarning
 from inference.cli.main import main
+from inference.config.compose import compose
+from inference.config.replay import replay
 from inference.evaluation.attention_map import record_attention
 from inference.families.wan.vae import WanVAE
 from inference.planning.work import count_work
@@ -63,10 +68,27 @@ def test_an_image_chooses_it_and_either_key_does_too(sky, pipe):
     alike = pipe.variant(*lengths)
     arguments = sky.embeds | {"num_frames": 13, "output_type": "latent"}
     assert torch.equal(defaults(**arguments, **FIRST).latents, alike(**arguments, **FIRST).latents)
+    others = [one for one in sky.overrides if not one.startswith("model.sampler.")]
     for key in SYNCHRONOUS:
-        assert torch.equal(defaults.variant(key)(**arguments).latents, alike(**arguments).latents)
+        assert torch.equal(inference.load(*others, key)(**arguments).latents, alike(**arguments).latents)
     with pytest.warns(MagiflowWarning, match="=2 has no effect in the synchronous mode"):
         sky.pipeline().check(**arguments, **FIRST)
+
+
+@pytest.mark.parametrize(("block", "lag"), [(1, 5), (1, 2), (5, 0)])
+def test_a_typed_pair_that_only_diffusers_runs_is_refused(block, lag):
+    with pytest.raises(InputError, match=rf"block_frames={block} with .*ar_step={lag} .*block_frames=1 and ar_step=0"):
+        compose(["model=skyreels_1.3b", f"model.sampler.block_frames={block}", f"model.sampler.ar_step={lag}"])
+
+
+@pytest.mark.slow
+def test_a_record_of_such_a_pair_replays_in_the_synchronous_mode():
+    overrides = ["model=skyreels_1.3b", "model.sampler.block_frames=1", "model.sampler.ar_step=5"]
+    made = compose(overrides[:2])
+    assert replay(asdict(made), [], overrides)[0].model == made.model
+    assert (made.model.sampler.ar_step, made.model.sampler.is_synchronous) == (5, True)
+    with pytest.raises(InputError, match="ar_step=3 is not supported"):
+        replay(asdict(made), ["model.sampler.ar_step=3"], overrides)
 
 
 @pytest.mark.slow
