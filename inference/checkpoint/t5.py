@@ -5,6 +5,7 @@ dtype and patches PyTorch for every thread of the process.
 """
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 from inference.checkpoint.check import check_tensors
 from inference.checkpoint.entries import Entries, Entry, EntrySource
 from inference.core.layout import TensorSpec
-from inference.errors import InputError
+from inference.errors import REASON, refusing
 from inference.kernels.products import linear
 
 EMBEDDING = "shared.weight"
 TIED_EMBEDDING = "encoder.embed_tokens.weight"
+REMEDY = "Download it again, or correct model.text_encoder.path."
 SLABS_IN_A_PRODUCT = 16
 """A product takes so many of a weight's slabs at once, since one with few rows is slow."""
 
@@ -52,14 +54,15 @@ def _shapes(config: Mapping[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield f"{mlp}.DenseReluDense.wo", (width, wide)
 
 
+def encoder_tensors(config: Mapping[str, Any], folder: Path) -> list[TensorSpec]:
+    """Return the tensors of the encoder that the config in this folder describes."""
+    with refusing(f"The config.json in {folder} lacks {REASON}. {REMEDY}", KeyError):
+        return [TensorSpec(f"{module}.weight", shape, torch.float32) for module, shape in _shapes(config)]
+
+
 def check_encoder(config: Mapping[str, Any], tensors: EntrySource) -> None:
     """Refuse tensors that are missing, or that differ from what the config describes."""
-    remedy = "Download it again, or correct model.text_encoder.path."
-    try:
-        expected = [TensorSpec(f"{module}.weight", shape, torch.float32) for module, shape in _shapes(config)]
-    except KeyError as error:
-        raise InputError(f"The config.json in {tensors.folder} lacks {error}. {remedy}") from error
-    check_tensors(tensors, expected, lambda _: "no whole text encoder", remedy)
+    check_tensors(tensors, encoder_tensors(config, tensors.folder), lambda _: "no whole text encoder", REMEDY)
 
 
 class MappedLinear(nn.Module):

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import math
 import os
 import threading
 import unicodedata
@@ -21,8 +22,8 @@ from inference.checkpoint.downloaded import downloaded_path
 from inference.checkpoint.entries import EntrySource, file_version
 from inference.checkpoint.files import read_config
 from inference.checkpoint.locate import is_remote
-from inference.checkpoint.t5 import LoadedT5, check_encoder, encoder_entries
-from inference.core.components import TextEncoder
+from inference.checkpoint.t5 import EMBEDDING, LoadedT5, check_encoder, encoder_entries, encoder_tensors
+from inference.core.components import TextEncoder, TextFootprint
 from inference.core.settings import Settings, require_dtype
 from inference.errors import InputError, require, warn_if
 from inference.support.host_memory import host_memory_bytes
@@ -36,7 +37,6 @@ XXL_LAYER_PARAMETERS = 4_630_708_224
 HOST_SHARE = 0.45
 """An encoder holds its layers only if they fit in this share of host memory, as the released ones do in 21 GB."""
 WARM_UP_TOKENS = 16
-SIZE_KEYS = frozenset({"d_ff", "d_kv", "d_model", "num_heads", "num_layers", "vocab_size"})
 SAVED_NAMES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
 
 
@@ -123,40 +123,22 @@ class CachedEncoder(TextEncoder):
         return config, tensors
 
     @classmethod
-    def stays_mapped(cls, settings: Settings) -> bool:
-        """Return True, since one call never copies the weights whole into host memory, whatever their dtype."""
-        return True
-
-    @classmethod
-    def _bytes(cls, path: str, dtype: str) -> tuple[int, int]:
-        """Return the bytes of all weights, and of the layers'. Without a local config.json they are the release's."""
+    def _footprint(cls, path: str, dtype: str) -> TextFootprint:
+        """Without a local config.json the sizes are the release's. A single call never copies the weights whole."""
         require_dtype("model.text_encoder.dtype", dtype)
         whole, layers, itemsize = cls.released_parameters, XXL_LAYER_PARAMETERS, getattr(torch, dtype).itemsize
-        if not is_remote(path) and cls.locate(path).is_dir():
-            file = cls.locate(path) / "config.json"
-            config = read_config(file)
-            require(config.keys() >= SIZE_KEYS, f"{file} describes no text encoder. Correct model.text_encoder.path.")
-            is_gated = config.get("feed_forward_proj", "").startswith("gated")
-            mlp = config["d_ff"] * (3 if is_gated else 2)
-            layers = config["num_layers"] * config["d_model"] * (4 * config["num_heads"] * config["d_kv"] + mlp + 2)
-            whole = layers + config["d_model"] * config["vocab_size"]
-        return whole * itemsize, layers * itemsize
+        if not is_remote(path) and (folder := cls.locate(path)).is_dir():
+            specs = encoder_tensors(read_config(folder / "config.json"), folder)
+            whole = sum(math.prod(spec.shape) for spec in specs)
+            layers = sum(math.prod(spec.shape) for spec in specs if spec.name != EMBEDDING)
+        # A copy in fp32 would be no quicker than the files.
+        holds_layers = dtype != "float32" and layers * itemsize <= HOST_SHARE * host_memory_bytes()
+        return TextFootprint(whole * itemsize, stays_mapped=True, kept=layers * itemsize if holds_layers else 0)
 
     @classmethod
-    def _held_bytes(cls, path: str, dtype: str) -> int:
-        """Return the bytes that a kept model holds on a CPU. A copy in fp32 would be no quicker than the files."""
-        _, layers = cls._bytes(path, dtype)
-        return layers if dtype != "float32" and layers <= HOST_SHARE * host_memory_bytes() else 0
-
-    @classmethod
-    def footprint(cls, settings: Settings) -> int:
+    def footprint(cls, settings: Settings) -> TextFootprint:
         config = settings.model.text_encoder
-        return cls._bytes(config["path"], config.get("dtype", "float32"))[0]
-
-    @classmethod
-    def kept_bytes(cls, settings: Settings) -> int:
-        config = settings.model.text_encoder
-        return cls._held_bytes(config["path"], config.get("dtype", "float32"))
+        return cls._footprint(config["path"], config.get("dtype", "float32"))
 
     @classmethod
     def token_limit(cls, settings: Settings) -> int:
@@ -207,11 +189,10 @@ class CachedEncoder(TextEncoder):
     def _run(self, tokens: tuple[int, ...]) -> Tensor:
         if self._model is None:
             self.check_files()
-            config, tensors = self.opened
             dtype = getattr(torch, self.dtype)
-            self._model = LoadedT5(self.model_class, config, tensors, self.device, dtype, self.rounds_weights)
+            self._model = LoadedT5(self.model_class, *self.opened, self.device, dtype, self.rounds_weights)
         is_kept = self.keep_loaded or any(self._keepers)
-        if is_kept and self.device == "cpu" and self.rounds_weights and self._held_bytes(self.path, self.dtype):
+        if is_kept and self.device == "cpu" and self.rounds_weights and self._footprint(self.path, self.dtype).kept:
             self._model.hold()
         return self._model(tokens)
 

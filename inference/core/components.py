@@ -46,6 +46,16 @@ class Coder:
         return ()
 
 
+class TextFootprint(NamedTuple):
+    """A text encoder's bytes at some settings."""
+
+    weights: int = 0
+    stays_mapped: bool = False
+    """Whether its weights are used as its files hold them, and so need not fit in memory."""
+    kept: int = 0
+    """The host memory that an encoder that `stays_mapped` takes all the same while it is kept loaded."""
+
+
 class TextEncoder(Coder):
     """The first stage, which turns prompts into rows of numbers."""
 
@@ -64,19 +74,9 @@ class TextEncoder(Coder):
         """Do now what would slow the first prompt that is in no cache. The server calls this inside `kept_loaded`."""
 
     @classmethod
-    def footprint(cls, settings: Settings) -> int:
-        """Return the bytes of its weights, for `plan`."""
-        return 0
-
-    @classmethod
-    def stays_mapped(cls, settings: Settings) -> bool:
-        """Return whether its weights are used as its files hold them, and so need not fit in memory."""
-        return False
-
-    @classmethod
-    def kept_bytes(cls, settings: Settings) -> int:
-        """Return the host memory that an encoder that `stays_mapped` takes all the same while it is kept loaded."""
-        return 0
+    def footprint(cls, settings: Settings) -> TextFootprint:
+        """Return its bytes, for `plan`."""
+        return TextFootprint()
 
 
 class EncodingFootprint(NamedTuple):

@@ -5,14 +5,7 @@ from dataclasses import dataclass
 from inference.config.placement import TEXT_ON_CARD
 from inference.job import Job
 from inference.planning.activations import head_share, lasting_buffer_bytes, layer_kv_bytes, step_bytes
-from inference.planning.weights import (
-    dit_bytes,
-    mapped_dit_bytes,
-    text_encoder_bytes,
-    text_encoder_kept_bytes,
-    text_encoder_stays_mapped,
-    used_vae,
-)
+from inference.planning.weights import dit_bytes, mapped_dit_bytes, used_text_encoder, used_vae
 from inference.planning.work import Work
 
 RUNTIME_BYTES = 400_000_000
@@ -54,8 +47,7 @@ def usable(card_bytes: float) -> float:
 
 def estimate_memory(job: Job, work: Work) -> Memory:
     settings, model = job.placed, job.placed.model
-    dit, text = dit_bytes(settings), text_encoder_bytes(settings) if job.encodes_text else 0
-    vae = used_vae(job)
+    dit, text, vae = dit_bytes(settings), used_text_encoder(job), used_vae(job)
     # The encoder of a source stays beside the decoder, while that of a prefix is used once.
     decoder = vae.decoder + vae.state + vae.restyling.weights + vae.restyling.state
     encoder = vae.encoder if job.prefix_frames else 0
@@ -66,9 +58,8 @@ def estimate_memory(job: Job, work: Work) -> Memory:
     frames = 2 * settings.num_frames * settings.height * settings.width * 3 * job.keeps_frames
     text_on_gpu = model.text_encoder.get("device", "cpu") != "cpu"
     keeps_text = job.steerable or TEXT_ON_CARD in job.fitted or bool(model.text_encoder.get("keep_loaded"))
-    gpu_text, host_text = text * text_on_gpu, 0 if text_on_gpu or text_encoder_stays_mapped(settings) else text
-    if text and keeps_text and not text_on_gpu:
-        host_text += text_encoder_kept_bytes(settings)
+    text_on_cpu = (0 if text.stays_mapped else text.weights) + (text.kept if keeps_text else 0)
+    gpu_text, host_text = (text.weights, 0) if text_on_gpu else (0, text_on_cpu)
 
     def peak(encoding: int, weights: int, later: int) -> int:
         """The text encoder runs first. Unless it is kept, it is freed before the DiT loads."""
@@ -94,11 +85,11 @@ def estimate_memory(job: Job, work: Work) -> Memory:
         gpu, moved, runtime = 0, 0, RUNTIME_BYTES
         held, working = dit.total, encoder + history + sampling + frames
     host = job.ranks * runtime + peak(host_text, job.ranks * held, job.ranks * working)
-    return Memory(dit.total, text, decoder + encoder, history, in_flight, tables + step, decoding, moved, gpu, host)
+    weights = dit.total, text.weights, decoder + encoder
+    return Memory(*weights, history, in_flight, tables + step, decoding, moved, gpu, host)
 
 
 def unpageable(job: Job, memory: Memory) -> int:
     """Return the host memory of a run on the CPU, less the mapped weights that the system can drop and read again."""
-    settings = job.settings
-    encoding = RUNTIME_BYTES + (0 if text_encoder_stays_mapped(settings) else memory.text_encoder)
-    return max(encoding, memory.host - job.ranks * mapped_dit_bytes(settings) * (memory.host > encoding))
+    encoding = RUNTIME_BYTES + (0 if used_text_encoder(job).stays_mapped else memory.text_encoder)
+    return max(encoding, memory.host - job.ranks * mapped_dit_bytes(job.settings) * (memory.host > encoding))

@@ -12,7 +12,7 @@ from inference.planning.faster import Replan, faster_options, seconds_on
 from inference.planning.fitting import fit
 from inference.planning.memory import Memory, estimate_memory, unpageable, usable
 from inference.planning.timing import Rates, card_rates, estimate_pace, estimate_time, prompt_encoding_seconds
-from inference.planning.weights import scheme_name, text_encoder_kept_bytes, text_encoder_stays_mapped, used_vae
+from inference.planning.weights import scheme_name, used_text_encoder, used_vae
 from inference.planning.work import Work, count_work
 from inference.support.units import duration, gigabytes
 
@@ -42,9 +42,10 @@ def _memory(job: Job, work: Work, memory: Memory) -> Iterator[str]:
     precision = settings.model.dtype if scheme == "none" else scheme
     parked = "in host memory" if job.on_gpu and job.storage.offloads else ""
     text = f"{encoder.get('dtype')} on {encoder.get('device')}" + ("" if encoder.get("keep_loaded") else ", then freed")
-    text += "; mapped, so it need not fit" * (encoder.get("device") == "cpu" and text_encoder_stays_mapped(settings))
-    if memory.text_encoder and encoder.get("device") == "cpu" and (kept := text_encoder_kept_bytes(settings)):
-        text += f", but {'it' if encoder.get('keep_loaded') else 'a session'} holds {gigabytes(kept)}"
+    if encoder.get("device") == "cpu" and (footprint := used_text_encoder(job)).stays_mapped:
+        text += "; mapped, so it need not fit"
+        if footprint.kept:
+            text += f", but {'it' if encoder.get('keep_loaded') else 'a session'} holds {gigabytes(footprint.kept)}"
     yield "Memory" + (f", for each of {job.ranks} ranks" if job.ranks > 1 else "")
     yield _row("DiT weights", gigabytes(memory.dit), precision + (", streamed" if settings.offload else ""))
     yield _row("Text encoder", gigabytes(memory.text_encoder), text if memory.text_encoder else "not counted")

@@ -12,7 +12,7 @@ from inference.kernels.products import AMPERE
 from inference.planning.cards import Card
 from inference.planning.fusing import fuses_decoder, fuses_dit
 from inference.planning.memory import estimate_memory
-from inference.planning.weights import scheme_name, text_encoder_bytes, used_vae
+from inference.planning.weights import scheme_name, text_footprint, used_vae
 from inference.planning.work import Work, count_first_chunk, count_work
 
 PRODUCT_SHARE, ATTENTION_SHARE, TRAFFIC_SHARE = 0.7, 0.55, 0.75
@@ -120,7 +120,7 @@ def estimate_pace(job: Job, rates: Rates) -> Pace:
 def prompt_encoding_seconds(job: Job, rates: Rates) -> float:
     """Return the time that a loaded text encoder takes for a prompt: it reads its layers once, and multiplies."""
     encoder = job.placed.model.text_encoder
-    layers = TEXT_LAYERS_SHARE * text_encoder_bytes(job.placed)
+    layers = TEXT_LAYERS_SHARE * text_footprint(job.placed).weights
     flops = 2 * job.prompt_rows * layers / getattr(torch, encoder.get("dtype", "float32")).itemsize
     if encoder.get("device", "cpu") == "cpu":
         return layers / CPU_BANDWIDTH + flops / CPU_RATE

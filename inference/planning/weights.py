@@ -6,7 +6,7 @@ import torch
 
 from inference.config.compose import target_of
 from inference.config.placement import placed
-from inference.core.components import CodecFootprint, EncodingFootprint, TextEncoder, VideoCodec, adapt
+from inference.core.components import CodecFootprint, EncodingFootprint, TextEncoder, TextFootprint, VideoCodec, adapt
 from inference.core.settings import Settings
 from inference.job import Job
 from inference.quant.formats import format_for
@@ -37,16 +37,13 @@ def dit_bytes(settings: Settings) -> DitBytes:
     return DitBytes(sum(spec.nbytes for spec in layout.outer_tensors(dtype)), [sizes[layer] for layer in alike])
 
 
-def text_encoder_bytes(settings: Settings) -> int:
+def text_footprint(settings: Settings) -> TextFootprint:
     return adapt(target_of(settings.model.text_encoder), TextEncoder).footprint(settings)
 
 
-def text_encoder_kept_bytes(settings: Settings) -> int:
-    return adapt(target_of(settings.model.text_encoder), TextEncoder).kept_bytes(settings)
-
-
-def text_encoder_stays_mapped(settings: Settings) -> bool:
-    return adapt(target_of(settings.model.text_encoder), TextEncoder).stays_mapped(settings)
+def used_text_encoder(job: Job) -> TextFootprint:
+    """Return the footprint of the job's text encoder, which is empty if the job does not run it."""
+    return text_footprint(job.placed) if job.encodes_text else TextFootprint()
 
 
 def mapped_dit_bytes(settings: Settings) -> int:

@@ -14,7 +14,7 @@ from inference.families.magi.text import T5Encoder
 from inference.families.magi.tiling import TiledVAE
 from inference.families.magi.vae import VaeShape, ViTVAE
 from inference.planning.memory import estimate_memory, usable
-from inference.planning.weights import dit_bytes, text_encoder_bytes, vae_footprint
+from inference.planning.weights import dit_bytes, text_footprint, vae_footprint
 from inference.planning.work import count_work
 from inference.quant.formats import format_for
 from tests.planning.peak import Peak
@@ -93,7 +93,7 @@ def test_weights_of_the_release(job):
 
 def test_a_local_t5_is_sized_from_its_config(nano):
     t5 = T5EncoderModel(T5Config.from_pretrained(nano.text_encoder.folder))
-    assert text_encoder_bytes(nano.settings) == pytest.approx(4 * t5.num_parameters(), rel=0.01)
+    assert text_footprint(nano.settings).weights == pytest.approx(4 * t5.num_parameters(), rel=0.01)
 
 
 @pytest.mark.parametrize(

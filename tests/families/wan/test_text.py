@@ -264,7 +264,7 @@ def test_a_kept_encoder_holds_what_is_planned(root, monkeypatch, dtype, host, ho
     encoder = UMT5Encoder(str(root), dtype=dtype, keep_loaded=True)
     encoder.encode([PROMPT], 512)
     assert bool(held_bytes(encoder)) == holds
-    assert UMT5Encoder.kept_bytes(settings) == pytest.approx(held_bytes(encoder), rel=0.02)
+    assert UMT5Encoder.footprint(settings).kept == pytest.approx(held_bytes(encoder), rel=0.02)
 
 
 @pytest.mark.parametrize(("host", "held"), [(24e9, 9.26e9), (16e9, 0)])
