@@ -196,13 +196,9 @@ class Schedule:
         """Return the finished chunks that the steps after this one attend to, a clean run that is due included."""
         return self.retained(step + 1)
 
-    def stand_in(self, chunk: int) -> RunKey:
-        """Return the run whose K/V become the chunk's history if the chunk gets no clean run."""
-        return chunk, "text"
-
     def stand_ins(self, chunk: int) -> list[RunKey]:
-        """Return the chunk's `stand_in` for each lane."""
-        return [self.stand_in(chunk)]
+        """Return, for each lane, the run whose K/V become the chunk's history if the chunk gets no clean run."""
+        return [(chunk, "text")]
 
     def restarts(self, step: int) -> bool:
         """Return whether all K/V are dropped before this step, whose runs then start a new history."""
@@ -233,10 +229,10 @@ class Schedule:
 
     def just_finished(self, step: int) -> int | None:
         """Return the generated chunk whose last step was the one before this, if there is one."""
-        stages, offset = divmod(step - self.steps, self.stage_steps)
-        if stages < 0 or offset:
+        if step == 0:
             return None
-        return self.prefix_chunks + stages
+        oldest = self.in_flight(step - 1).start
+        return oldest if self.entry(oldest) + self.steps_of(oldest) == step else None
 
     def stages(self) -> Iterator[tuple[int, int]]:
         """Yield the stages that `plan` must walk, each with the number of stages that it stands for.

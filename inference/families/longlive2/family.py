@@ -6,9 +6,7 @@ from safetensors.torch import load_file
 
 from inference.core.case import CheckCase
 from inference.core.cue import Cue
-from inference.core.denoiser import Denoiser
-from inference.core.family import Inputs
-from inference.core.schedule import Schedule, Timeline
+from inference.core.schedule import Timeline
 from inference.errors import require
 from inference.families.longlive2.diffusion import LongLive2Diffusion
 from inference.families.longlive2.schedule import LongLive2Schedule
@@ -36,15 +34,13 @@ class LongLive2(Wan):
     """LongLive 2.0 (arXiv 2605.18739): a causal Wan 2.2 TI2V-5B that was trained with cuts."""
 
     schedule_class = LongLive2Schedule
+    diffusion_class = LongLive2Diffusion
     released_itemsize = 2
 
     def schedule(self, timeline: Timeline) -> WanSchedule:
         schedule = super().schedule(timeline)
         assert isinstance(schedule, LongLive2Schedule)
         return replace(schedule, shot_offset=0) if timeline.positions == "slot" else schedule
-
-    def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> LongLive2Diffusion:
-        return LongLive2Diffusion(schedule, inputs, self.model.shape.text_len)
 
     @property
     def image_frames(self) -> int:

@@ -108,8 +108,8 @@ class MagiSchedule(Schedule):
         for chunk in range(first, self.prefix_chunks):
             yield self.route(chunk, "clean"), Retained(min(needed, self.oldest_seen_clean(chunk + 1)))
 
-    def stand_in(self, chunk: int) -> RunKey:
-        return chunk, "null" if self.guided else "text"
+    def stand_ins(self, chunk: int) -> list[RunKey]:
+        return [(chunk, "null" if self.guided else "text")]
 
     def pass_weights(self, step: int, chunk: int) -> dict[Pass, float]:
         """Return the weight of each pass in a chunk's velocity at this step."""

@@ -1,6 +1,6 @@
 """SkyReels-V2 as the engine sees it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -16,7 +16,7 @@ from inference.families.skyreels.schedule import GuidedSchedule, SkyReelsSchedul
 from inference.families.skyreels.settings import SkyReelsSettings
 from inference.families.skyreels.synchronous import SynchronousDiffusion, SynchronousSchedule
 from inference.families.wan.cases import FOLDER, TOLERANCES
-from inference.families.wan.family import WanBased, WanCost
+from inference.families.wan.family import WanBased
 from inference.support.resources import bundled
 
 CHECK_OVERRIDES = (
@@ -34,13 +34,6 @@ CHECK_OVERRIDES = (
     "num_inference_steps=5",
 )
 """The stored case has two segments. It borrows the small random weights of causal Wan's case."""
-
-
-@dataclass(frozen=True)
-class SkyReelsCost(WanCost):
-    def captions_held(self, chunks: int, prompt_rows: int) -> int:
-        """Return the rows of the prompt and of the negative prompt."""
-        return 2 * self.geometry.text_rows
 
 
 class SkyReels(WanBased):
@@ -106,10 +99,6 @@ class SkyReels(WanBased):
     @property
     def lanes(self) -> int:
         return 2 if self.guided else 1
-
-    @property
-    def cost(self) -> SkyReelsCost:
-        return SkyReelsCost(self.settings.geometry)
 
     @property
     def history_frames(self) -> int:

@@ -93,12 +93,6 @@ class SkyReelsSchedule(GuidedSchedule):
         finished = max(0, 1 + (elapsed - self.steps) // self.stage_steps)
         return segment.new[finished : 1 + elapsed // self.stage_steps]
 
-    def just_finished(self, step: int) -> int | None:
-        if step == 0:
-            return None
-        oldest = self.in_flight(step - 1).start
-        return oldest if self.entry(oldest) + self.steps == step else None
-
     def restarts(self, step: int) -> bool:
         return step == self.segment_at(step).steps.start
 

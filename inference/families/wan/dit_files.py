@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -19,7 +19,6 @@ from inference.checkpoint.mapped import TensorFiles
 from inference.checkpoint.merging import Changes, MergedSource
 from inference.checkpoint.naming import models_in, with_scales
 from inference.core.layout import TensorSource
-from inference.core.settings import Settings
 from inference.engine.identity import fingerprint
 from inference.errors import require, warn
 from inference.families.wan import files
@@ -140,11 +139,6 @@ def _refuse_replacing_longlives(model: WanBasedSettings, header: Header, lora: L
     )
 
 
-def _model(settings: Settings) -> WanBasedSettings:
-    assert isinstance(settings.model, WanBasedSettings)
-    return settings.model
-
-
 def _own_lora(model: WanBasedSettings) -> str | None:
     """Return where the model's own LoRA is. It is None if there is none, or if a quantised checkpoint includes it."""
     if not model.lora:
@@ -180,24 +174,25 @@ def _check_included_lora(model: WanBasedSettings, header: Header) -> None:
     )
 
 
-def remote_weights(settings: Settings) -> list[HubFiles]:
-    """Return what `open_weights` downloads: the transformer, the model's own LoRA, and those of `lora=`."""
-    model = _model(settings)
+def remote_weights(model: WanBasedSettings, added: Sequence[tuple[str, float]]) -> list[HubFiles]:
+    """Return what `open_weights` downloads: the transformer, the model's own LoRA, and the `added` ones."""
     remote = files.remote_weights(model.weights, model.weights_file)
     if own := _own_lora(model):
         remote += files.OWN_LORA.remote(own)
-    for location, _ in settings.loras:
+    for location, _ in added:
         remote += files.ADDED_LORA.remote(location)
     return remote
 
 
-def open_weights(settings: Settings) -> TensorSource:
-    """Read the headers of the transformer and its LoRAs. The result can be kept, since it holds no file's memory."""
-    model = _model(settings)
+def open_weights(model: WanBasedSettings, added: Sequence[tuple[str, float]]) -> TensorSource:
+    """Read the headers of the transformer and its LoRAs. The result can be kept, since it holds no file's memory.
+
+    `added` has the file and the strength of each LoRA that `lora=` names.
+    """
     header = read_header(files.weights_file(model.weights, model.weights_file))
     if STAMP in header.metadata:
         require(
-            not settings.loras,
+            not added,
             f"{header.file.parent} is quantised already, so lora= cannot be merged into it. "
             "Start from the unquantised weights, with lora= and quant=.",
         )
@@ -212,7 +207,7 @@ def open_weights(settings: Settings) -> TensorSource:
         loras.append(_lora(own_header, "model.lora"))
         changes += loras[-1].changes(entries, find, 1.0, model.lora_alpha)
         _refuse_replacing_longlives(model, own_header, loras[-1])
-    for location, strength in settings.loras:
+    for location, strength in added:
         loras.append(_lora(read_header(files.ADDED_LORA.file(location)), "lora"))
         changes += loras[-1].changes(entries, find, strength)
     paths = [*header.paths, *(path for lora in loras for path in lora.paths)]

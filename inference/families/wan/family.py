@@ -31,12 +31,18 @@ from inference.support.vocabulary import warn_of_unknown_words, words_of
 class WanCost(Cost):
     """The cost of a plain layer, plus cross-attention over the padded prompt."""
 
+    lanes: int
+    """Each lane has a caption of its own: the prompt, or the negative prompt."""
+
     @property
     def weights_after_attention(self) -> int:
         return super().weights_after_attention + 2 * self.geometry.width**2
 
     def caption_rows(self, kind: str, prompt_rows: int) -> int:
         return self.geometry.text_rows
+
+    def captions_held(self, chunks: int, prompt_rows: int) -> int:
+        return self.lanes * self.geometry.text_rows
 
     def slab_tokens(self, tokens: int) -> int:
         """A refresh goes block by block, and a synchronous segment frame by frame."""
@@ -70,7 +76,7 @@ class WanBased(Family):
 
     @property
     def cost(self) -> WanCost:
-        return WanCost(self.settings.geometry)
+        return WanCost(self.settings.geometry, self.lanes)
 
     def clean_prompt(self, prompt: str) -> str:
         import ftfy
@@ -88,11 +94,11 @@ class WanBased(Family):
 
     def remote_weights(self) -> list[HubFiles]:
         size = self.released_itemsize * sum(math.prod(spec.shape) for spec in self.layout.tensors(torch.float32))
-        remote = dit_files.remote_weights(self.settings)
+        remote = dit_files.remote_weights(self.model, self.settings.loras)
         return [replace(files, size=size) if files.key == "model.weights" else files for files in remote]
 
     def open_weights(self) -> TensorSource:
-        return dit_files.open_weights(self.settings)
+        return dit_files.open_weights(self.model, self.settings.loras)
 
     def config_files(self) -> list[Path]:
         return [self.model.config_path] if self.model.config_path else []
@@ -112,6 +118,7 @@ class Wan(WanBased):
     restyles = True
     has_steady_passes = True
     schedule_class = WanSchedule
+    diffusion_class = WanDiffusion
     model: WanSettings
 
     def schedule(self, timeline: Timeline) -> WanSchedule:
@@ -143,7 +150,7 @@ class Wan(WanBased):
         )
 
     def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> WanDiffusion:
-        return WanDiffusion(schedule, inputs, self.model.shape.text_len)
+        return self.diffusion_class(schedule, inputs, self.model.shape.text_len)
 
     @property
     def positions(self) -> str:

@@ -64,10 +64,6 @@ class WanSchedule(Schedule):
         block = self._block_at(step)
         return range(block, min(block + 1, self.chunks))
 
-    def just_finished(self, step: int) -> int | None:
-        block = self._block_at(step)
-        return block - 1 if block > self.prefix_chunks and self.entry(block) == step else None
-
     def _stores_early(self, step: int) -> bool:
         """Return whether this step refines a block that a later one reads."""
         block = self.just_finished(step + 1)
