@@ -47,6 +47,5 @@ def cached(path: Path, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Te
             save_file(tensors, scratch, {"sha256": _digest(tensors)})
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or "is the disk full?"
-        message = f"Nothing can be cached in {path.parent} ({reason}). Set another cache_dir."
-        warn(message)
+        warn(f"Nothing can be cached in {path.parent} ({reason}). Set another cache_dir.")
     return tensors

@@ -35,13 +35,10 @@ def parse_config(text: str | bytes, name: object) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Return the object in a JSON file."""
-    try:
+    with refusing(f"{path} cannot be read: {REASON}. Check the path and its permissions.", OSError):
+        require(path.exists(), f"{path} is missing. Check the path, or download it again.")
         require(path.stat().st_size <= LARGEST_JSON_BYTES, f"{path} is too large to be a config. Check the path.")
         return parse_config(path.read_bytes(), path)
-    except FileNotFoundError as error:
-        raise InputError(f"{path} is missing. Check the path, or download it again.") from error
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
 
 
 def shard_names(index: Path) -> list[str]:

@@ -59,11 +59,9 @@ class _Walk:
         chunks = len(route.history) + np.arange(repeats) * (not route.blind and schedule.reach is None)
         late = (chunks - max(schedule.prefix_chunks, schedule.chunks - schedule.window)).clip(min=0)
         tokens = kv.tokens_seen(chunks, late)
-        return (
-            tokens
-            if route.frames is None
-            else tokens.clip(max=sum(map(len, route.frames)) * self.geometry.frame_tokens)
-        )
+        if route.frames is None:
+            return tokens
+        return tokens.clip(max=sum(map(len, route.frames)) * self.geometry.frame_tokens)
 
     def _pairs(self, route: Route, tokens: int, whole: bool, repeats: int) -> int:
         """Return self-attention's pairs of a query and a key, in all the layers that attend."""
@@ -86,9 +84,8 @@ class _Walk:
             rows, ends_early = cost.caption_rows(route.kind, self.job.prompt_rows), not weight
             attention = cost.attention_flops(self._pairs(route, tokens, not ends_early, repeats))
             work.flops += attention + repeats * cost.run_flops(tokens, rows, geometry.layers, ends_early)
-            work.attention_flops += attention + cost.attention_flops(
-                repeats * tokens * rows * (geometry.layers - ends_early)
-            )
+            caption_pairs = repeats * tokens * rows * (geometry.layers - ends_early)
+            work.attention_flops += attention + cost.attention_flops(caption_pairs)
             work.run_frames = max(work.run_frames, tokens // geometry.frame_tokens)
             runs += tokens / geometry.chunk_tokens
         routes = [route for route, _ in planned]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from inference.core.settings import MAX_STEPS
-from inference.errors import require, require_whole
+from inference.errors import require_number, require_whole
 from inference.reuse.plans import Offsets, Plan, is_nested, named, resolve
 from inference.reuse.policy import Choice, Clock, Flight, ReusePolicy, Window
 
@@ -23,8 +23,7 @@ class Forecast(ReusePolicy):
     """One guided run in so many of a stage takes all the passes. The others take the prompt's alone."""
 
     def __post_init__(self) -> None:
-        valid = isinstance(self.damping, int | float) and 0 <= self.damping <= 1
-        require(valid, f"reuse.damping={self.damping} must be from 0 to 1.")
+        require_number("reuse.damping", self.damping, 0, 1)
         require_whole("reuse.guidance_every", self.guidance_every, 1, MAX_STEPS)
 
     def offsets(self, clock: Clock) -> Offsets:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inference.core.settings import MAX_STEPS
-from inference.errors import require, require_whole, warn_if
+from inference.errors import require_number, require_whole, warn_if
 from inference.reuse.drift import FlowCache, drift, movement
 from inference.reuse.policy import Choice, Clock, Flight, Window
 
@@ -32,8 +32,7 @@ class MotionCache(FlowCache):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_whole("reuse.tokens_from_step", self.tokens_from_step, 1, MAX_STEPS)
-        valid = isinstance(self.still_weight, int | float) and 0 <= self.still_weight <= 1
-        require(valid, f"reuse.still_weight={self.still_weight} must be from 0 to 1.")
+        require_number("reuse.still_weight", self.still_weight, 0, 1)
 
     def check(self, clock: Clock) -> None:
         super().check(clock)

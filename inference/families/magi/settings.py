@@ -54,7 +54,6 @@ class SamplerSettings:
                 f"num_inference_steps={steps} is not a multiple of {name}, {divisor}. "
                 f"Use {f'{lower} or ' if lower else ''}{lower + divisor}.",
             )
-        require(min(reaches, default=1) >= 1, f"noise2clean_kvrange={reaches}: each reach must be at least 1.")
         require(
             self.clean_chunk_kvrange >= 1 or self.clean_chunk_kvrange == -1,
             f"clean_chunk_kvrange={self.clean_chunk_kvrange} must be at least 1, or -1.",
@@ -123,8 +122,7 @@ class MagiSettings(ModelSettings):
             scales = [max(float(scale), 1.0) if old else old for old in scales]
         pairs = zip(scales, self.sampler.prev_chunk_scales, strict=False)
         if negative and all(text <= history for text, history in pairs):
-            message = "negative_prompt has little or no effect at so low a guidance_scale. Raise it."
-            warn(message)
+            warn("negative_prompt has little or no effect at so low a guidance_scale. Raise it.")
         return replace(self, sampler=replace(self.sampler, text_scales=scales))
 
     def idle_keys(self) -> dict[str, str]:

@@ -40,10 +40,8 @@ FLOWCACHE_KEYS = MappingProxyType(
 
 def read_magi_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the fields of a MAGI-1 config's three sections, together."""
-    try:
+    with refusing(f"Cannot read {path} as JSON: {REASON}. Give a MAGI-1 config file.", OSError, ValueError):
         config = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path} as JSON: {error}. Give a MAGI-1 config file.") from error
     incomplete = f"{path} lacks model_config, runtime_config or engine_config. Give a MAGI-1 config."
     with refusing(incomplete, KeyError, TypeError):
         return {**config["model_config"], **config["runtime_config"], **config["engine_config"]}
@@ -52,7 +50,7 @@ def read_magi_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 def read_flowcache(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:  # OmegaConf's loader, because PyYAML's own takes 1e-2 for text
-            settings = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
+            settings: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
     except (OSError, YAMLError, OmegaConfBaseException) as error:
         reason = " ".join(str(error).split())
         raise InputError(f"Cannot read {path} as YAML: {reason}. Give a file of FlowCache's settings.") from error
@@ -60,7 +58,6 @@ def read_flowcache(path: str | os.PathLike[str]) -> dict[str, Any]:
         isinstance(settings, dict) and settings.keys() & FLOWCACHE_KEYS.keys(),
         f"{path} has none of FlowCache's settings at its top level. Write lines such as 'rel_l1_thresh: 0.015'.",
     )
-    assert isinstance(settings, dict)
     return {str(key): value for key, value in settings.items()}
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from inference.checkpoint.locate import local
 from inference.core.components import CodecFootprint, EncodingFootprint, StreamEncoder
-from inference.core.settings import DTYPES, Settings
-from inference.errors import require_choice, require_whole
+from inference.core.settings import Settings, require_dtype
+from inference.errors import require_whole
 from inference.families.wan.codec import CausalCodec, Memory
 from inference.families.wan.shape import WAN_21_CODEC
 from inference.families.wan.taehv import LATENT_CHANNELS, LEADING_FRAMES, TinyDecoder
@@ -58,7 +58,7 @@ class MicroVAE(CausalCodec):
 
     def __init__(self, path: str, dtype: str = "float32", tile_batch: int = 1) -> None:
         self.file = local(path, KEY)
-        require_choice("model.vae.dtype", dtype, DTYPES)
+        require_dtype("model.vae.dtype", dtype)
         require_whole("model.vae.tile_batch", tile_batch, 1, 4)
         self.dtype, self.tile_batch = getattr(torch, dtype), tile_batch
         self.network = read_network(Autoencoder, self.file, "", self.dtype, KEY, "micro_wan's codec.pth")
@@ -70,14 +70,10 @@ class MicroVAE(CausalCodec):
     @staticmethod
     def footprint(settings: Settings) -> CodecFootprint:
         dtype = settings.model.vae.get("dtype", "float32")
-        require_choice("model.vae.dtype", dtype, DTYPES)
-        encoder, values = (
-            weight_bytes(Encoder, dtype),
-            settings.geometry.chunk_pixel_frames * settings.height * settings.width * 3,
-        )
-        restyling = EncodingFootprint(
-            encoder, 3 * values * getattr(torch, dtype).itemsize, 0, 2 * values * LATENT_CHANNELS
-        )
+        require_dtype("model.vae.dtype", dtype)
+        values = settings.geometry.chunk_pixel_frames * settings.height * settings.width * 3
+        encoder, scratch = weight_bytes(Encoder, dtype), 3 * values * getattr(torch, dtype).itemsize
+        restyling = EncodingFootprint(encoder, scratch, flops=2 * values * LATENT_CHANNELS)
         return decoder_footprint(DECODER_WIDTHS, settings, dtype)._replace(encoder=encoder, restyling=restyling)
 
     @torch.no_grad()
