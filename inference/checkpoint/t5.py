@@ -19,6 +19,8 @@ from inference.kernels.products import linear
 
 EMBEDDING = "shared.weight"
 TIED_EMBEDDING = "encoder.embed_tokens.weight"
+LOOKED_UP = (EMBEDDING, "relative_attention_bias.weight")
+"""The endings of the names of the tables, from which a prompt reads only some rows."""
 REMEDY = "Download it again, or correct model.text_encoder.path."
 SLABS_IN_A_PRODUCT = 16
 """A product takes so many of a weight's slabs at once, since one with few rows is slow."""

@@ -22,7 +22,7 @@ from inference.checkpoint.downloaded import downloaded_path
 from inference.checkpoint.entries import EntrySource, file_version
 from inference.checkpoint.files import read_config
 from inference.checkpoint.locate import is_remote
-from inference.checkpoint.t5 import EMBEDDING, LoadedT5, check_encoder, encoder_entries, encoder_tensors
+from inference.checkpoint.t5 import LOOKED_UP, LoadedT5, check_encoder, encoder_entries, encoder_tensors
 from inference.core.components import TextEncoder, TextFootprint
 from inference.core.settings import Settings, require_dtype
 from inference.errors import InputError, require, warn_if
@@ -130,7 +130,7 @@ class CachedEncoder(TextEncoder):
         if not is_remote(path) and (folder := cls.locate(path)).is_dir():
             specs = encoder_tensors(read_config(folder / "config.json"), folder)
             whole = sum(math.prod(spec.shape) for spec in specs)
-            layers = sum(math.prod(spec.shape) for spec in specs if spec.name != EMBEDDING)
+            layers = sum(math.prod(spec.shape) for spec in specs if not spec.name.endswith(LOOKED_UP))
         # A copy in fp32 would be no quicker than the files.
         holds_layers = dtype != "float32" and layers * itemsize <= HOST_SHARE * host_memory_bytes()
         return TextFootprint(whole * itemsize, stays_mapped=True, kept=layers * itemsize if holds_layers else 0)

@@ -85,8 +85,11 @@ class SkyReelsSampler:
         require_whole("model.sampler.block_frames", self.block_frames, 1, 500)
         require_whole("model.sampler.ar_step", self.ar_step, 0, MAX_STEPS)
         self.check_segments(unused=RELEASED_FRAMES)  # the schedule checks those, if the video has an overlap
-        require_number("model.sampler.shift", self.shift, 0.01, 100)
-        require_number("model.sampler.addnoise_condition", self.addnoise_condition, 0, NOISIEST - 1)
+        require(0.01 <= self.shift <= 100, f"model.sampler.shift={self.shift} must be from 0.01 to 100, such as 8.")
+        require(
+            0 <= self.addnoise_condition < NOISIEST,
+            f"model.sampler.addnoise_condition={self.addnoise_condition} must be from 0 to 999, such as 20.",
+        )
         require_number("model.sampler.text_scale", self.text_scale, 1, MAX_GUIDANCE)
 
 
