@@ -1,79 +1,31 @@
-"""Downloads, through the hub's real client, from a hub on loopback that holds nano in the release's layout."""
+"""Which files are downloaded, at which commit, and how they are checked and recorded."""
 
-import hashlib
-import io
 import json
 import os
-import shutil
-import socketserver
-import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import close_session, constants
+from huggingface_hub import constants
 from PIL import Image
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 
 import inference
 from inference import InputError
-from inference.checkpoint.downloaded import downloaded_path, known_commit
+from inference.checkpoint.downloaded import known_commit
 from inference.checkpoint.locate import fetched
 from inference.cli.main import main
 from inference.config.compose import compose
 from inference.engine.files import Files
 from inference.engine.sampler import Sampler
-from inference.families.magi.files import t5_folder
 from inference.support.remote import HubFiles, WebFile
-from inference.support.resources import bundled
-from scripts.checks.rehearsal.hub import Hub, Served
+from scripts.checks.rehearsal.hub import Served
+from tests.checkpoint.nano_hub import DIT, NANO, REMOTE, T5, VAE, cached, download, only_error
 
 pytestmark = pytest.mark.slow
 
-NANO = bundled("assets") / "nano"
-REMOTE = ("model.root=hf://some/one/ckpt", "model.special_tokens=builtin://nano/special_tokens.npz")
 SMALL = ("num_frames=8", "num_inference_steps=4", "device=cpu", "progress=false")
-DIT, VAE = "ckpt/inference_weight.distill/model.safetensors", "ckpt/vae/diffusion_pytorch_model.safetensors"
-T5 = "ckpt/t5/t5-v1_1-xxl"
 PROMPT = "a red circle moves right"
-
-
-@pytest.fixture(scope="module")
-def release():
-    files = {f"ckpt/{p.relative_to(NANO).as_posix()}": p.read_bytes() for p in NANO.rglob("*") if p.is_file()}
-    del files[f"{T5}/model.safetensors"]
-    weights, shard = load_file(NANO / "t5/t5-v1_1-xxl/model.safetensors"), "pytorch_model-00001-of-00001.bin"
-    torch.save(weights, pickled := io.BytesIO())
-    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, shard)}
-    files |= {f"{T5}/{shard}": pickled.getvalue(), f"{T5}/pytorch_model.bin.index.json": json.dumps(index).encode()}
-    files[f"{T5}/t5-v1_1-xxl/config.json"] = b"{}"
-    return {name: Served.of(content) for name, content in files.items()}
-
-
-@pytest.fixture
-def hub(release, tmp_path, monkeypatch):
-    with Hub("some/one", release) as hub:
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        hub.waits = []
-        for module in ("inference.checkpoint.network", "huggingface_hub.utils._http"):
-            monkeypatch.setattr(f"{module}.time", SimpleNamespace(sleep=hub.waits.append))
-        yield hub
-
-
-def download(*arguments):
-    return main(["download", *REMOTE, *arguments])
-
-
-def cached(path):
-    folder, _, name = path.rpartition("/")
-    return downloaded_path(HubFiles(f"hf://some/one/{folder}", (name,), "key")) / name
 
 
 def test_after_download_a_run_needs_no_network(hub, nano, capsys):
@@ -108,26 +60,6 @@ def test_a_wrong_local_file_is_refused_before_any_download(hub, parity):
     assert hub.requests == 0
 
 
-def test_a_dropped_connection_carries_on(hub):
-    hub.drops[DIT] = 500_000
-    assert download() == 0
-    assert [start for path, start in hub.fetched if path == DIT] == [0, 500_000]
-
-
-def test_a_failed_download_is_one_line_and_the_next_command_resumes(hub, release, capsys):
-    class Always(dict):
-        def pop(self, path, size):
-            return 500_000 if path == DIT else size
-
-    hub.drops = Always()
-    assert download() == 2
-    assert "error: Cannot download hf://some/one/ckpt/inference_weight.distill" in capsys.readouterr().err
-    hub.drops, hub.fetched = {}, []
-    assert download() == 0
-    assert hub.fetched == [(DIT, 500_000)]
-    assert hashlib.sha256(cached(DIT).read_bytes()).hexdigest() == release[DIT].sha256
-
-
 @pytest.mark.parametrize("path", [DIT, "ckpt/vae/config.json"])
 def test_download_replaces_a_damaged_file(hub, path):
     download()
@@ -135,118 +67,6 @@ def test_download_replaces_a_damaged_file(hub, path):
     cached(path).write_bytes(content[:-3] + b"xyz")
     assert download() == 0
     assert (hub.fetched, cached(path).read_bytes()) == ([(path, 0)], content)
-
-
-def test_bytes_that_arrive_wrong_are_not_kept(hub, release, capsys):
-    wrong = Served([(b"x", 1000)])
-    vars(wrong)["sha256"] = release[DIT].sha256
-    hub.commit(release | {DIT: wrong})
-    assert download() == 2
-    assert "arrived damaged" in capsys.readouterr().err
-    assert Files(compose(REMOTE), ["denoiser"]).missing()
-
-
-PAGE = (200, {"Content-Type": "text/html"}, b"<!DOCTYPE html><html>Please sign in</html>")
-STAGES = ["/revision/", "/tree/", f"/{DIT}", "/vae/config.json"]
-
-
-def only_error(capsys):
-    (line,) = [line for line in capsys.readouterr().err.splitlines() if "error:" in line]
-    return line
-
-
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("status", [429, 502, 503])
-def test_a_busy_hub_is_asked_again(hub, stage, status):
-    answers = [(status, {"Retry-After": "3"}, b"<html>busy</html>")] * 2
-    hub.interfere = lambda _, path: answers.pop() if answers and stage in path else None
-    assert download() == 0
-    assert not answers
-    assert not Files(compose(REMOTE)).missing()
-
-
-def test_a_hub_that_stays_busy_is_given_up(hub, capsys):
-    hub.interfere = lambda *_: (503, {"Retry-After": "86400"}, b"")
-    assert download() == 2
-    assert "HTTP 503" in only_error(capsys)
-    assert hub.waits == [60] * 5
-
-
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(
-    ("answer", "message"),
-    [
-        ((401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b""), "hf auth login"),
-        ((403, {}, b""), "hf auth login"),
-        ((403, {"X-Error-Code": "GatedRepo"}, b""), "accept its terms at https://huggingface.co/some/one"),
-        (PAGE, "Cannot download"),
-    ],
-)
-def test_a_refusal_or_a_page_is_explained(hub, capsys, stage, answer, message):
-    hub.interfere = lambda _, path: answer if stage in path else None
-    assert download() == 2
-    assert message in only_error(capsys)
-
-
-def test_the_hubs_own_reason_is_passed_on(hub, capsys):
-    hub.interfere = lambda *_: (403, {"X-Error-Message": "Not on the list"}, b"")
-    assert download() == 2
-    assert "HTTP 403: Not on the list" in only_error(capsys)
-
-
-@pytest.mark.parametrize("body", [b"{}", b"[]", b"\xff\xfe\xfd"])
-def test_an_answer_that_is_not_the_hubs_is_explained(hub, capsys, body):
-    hub.interfere = lambda *_: (200, {}, body)
-    assert download() == 2
-    assert "something else answered" in only_error(capsys)
-
-
-def test_a_sign_in_page_in_the_middle_of_a_file_loses_nothing(hub, capsys):
-    hub.drops[DIT] = 500_000
-    hub.interfere = lambda *_: PAGE if (DIT, 0) in hub.fetched else None
-    assert download() == 2
-    assert "sign-in page" in only_error(capsys)
-    hub.interfere, hub.fetched = lambda *_: None, []
-    assert download() == 0
-    assert hub.fetched == [(DIT, 500_000)]
-
-
-def test_a_page_that_an_earlier_release_stored_is_dropped(hub, release, tmp_path):
-    blobs = tmp_path / "hub/models--some--one/blobs"
-    blobs.mkdir(parents=True)
-    (blobs / f"{release[DIT].sha256}.partial").write_bytes(PAGE[2])
-    assert download() == 0
-    assert (DIT, 0) in hub.fetched
-
-
-@pytest.mark.parametrize("scheme", ["socks5", "socks4", "socks"])
-def test_a_proxy_that_cannot_be_used_is_explained(hub, monkeypatch, capsys, scheme):
-    class NoSocks(socketserver.BaseRequestHandler):
-        def handle(self):
-            self.request.recv(100)
-            self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
-
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    with socketserver.TCPServer(("127.0.0.1", 0), NoSocks) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("ALL_PROXY", f"{scheme}://me:secret@127.0.0.1:{proxy.server_address[1]}")
-        close_session()
-        try:
-            assert download() == 2
-        finally:
-            close_session()
-            proxy.shutdown()
-    message = only_error(capsys)
-    assert "ALL_PROXY" in message
-    assert "secret" not in message
-
-
-def test_free_space_is_checked_first(hub, monkeypatch, capsys):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
-    assert download() == 2
-    assert "where 1.0 MB are free" in capsys.readouterr().err
-    assert not hub.fetched
 
 
 def test_a_branch_stays_until_it_is_updated_and_a_revision_pins(hub, release):
@@ -352,18 +172,3 @@ def test_a_file_at_a_url_is_held_to_its_hash(hub, release, tmp_path):
 def test_the_released_model_lists_its_special_tokens():
     keys = {remote.key for remote in Files(compose(["model=magi_4.5b_distill"])).remote()}
     assert keys == {"model.special_tokens", "model.weights", "model.text_encoder.path", "model.vae.path"}
-
-
-def test_the_stray_folder_inside_t5_is_passed_over(tmp_path):
-    folder = shutil.copytree(NANO / "t5/t5-v1_1-xxl", tmp_path / "t5-v1_1-xxl")
-    (folder / "t5-v1_1-xxl").mkdir()
-    assert t5_folder(str(folder)) == t5_folder(str(tmp_path)) == folder
-
-
-def test_the_prompt_is_encoded_and_t5_freed_before_the_dit_loads(monkeypatch):
-    pipe, held = inference.load(*SMALL, "model.text_encoder.keep_loaded=false"), []
-    load, encoder, run = pipe.weights.denoiser, pipe.text_encoder, pipe.text_encoder._run
-    monkeypatch.setattr(encoder, "_run", lambda tokens: held.append("encoded") or run(tokens))
-    monkeypatch.setattr(pipe.weights, "denoiser", lambda *given: held.append(encoder._model) or load(*given))
-    pipe.stream(PROMPT)
-    assert held == ["encoded", None]

@@ -6,10 +6,13 @@ from itertools import product
 import pytest
 import torch
 
+import inference
 from inference import InputError, MagiflowWarning
 from inference.config.compose import compose
 from inference.families.magi.cleaning import clean_caption, clean_prompt
+from inference.families.magi.files import t5_folder
 from inference.families.magi.text import T5Encoder
+from inference.support.resources import bundled
 
 
 def test_a_cached_prompt_needs_no_model(parity, tmp_path, monkeypatch):
@@ -107,3 +110,20 @@ def test_the_cleaner_changes_none_of_a_built_in_models_words_so_it_is_skipped(mo
     vocabulary = compose([f"model={model}"]).model.vocabulary
     every_pair = " ".join(word for pair in product(vocabulary, repeat=2) for word in pair)
     assert clean_prompt(f" {every_pair}\n", vocabulary) == clean_caption(f" {every_pair}\n") == every_pair
+
+
+def test_the_stray_folder_inside_t5_is_passed_over(tmp_path):
+    folder = shutil.copytree(bundled("assets") / "nano/t5/t5-v1_1-xxl", tmp_path / "t5-v1_1-xxl")
+    (folder / "t5-v1_1-xxl").mkdir()
+    assert t5_folder(str(folder)) == t5_folder(str(tmp_path)) == folder
+
+
+@pytest.mark.slow
+def test_the_prompt_is_encoded_and_t5_freed_before_the_dit_loads(monkeypatch):
+    small = "num_frames=8", "num_inference_steps=4", "device=cpu", "progress=false"
+    pipe, held = inference.load(*small, "model.text_encoder.keep_loaded=false"), []
+    load, encoder, run = pipe.weights.denoiser, pipe.text_encoder, pipe.text_encoder._run
+    monkeypatch.setattr(encoder, "_run", lambda tokens: held.append("encoded") or run(tokens))
+    monkeypatch.setattr(pipe.weights, "denoiser", lambda *given: held.append(encoder._model) or load(*given))
+    pipe.stream("a red circle moves right")
+    assert held == ["encoded", None]

@@ -1,0 +1,1 @@
+from tests.checkpoint.nano_hub import hub, release  # noqa: F401
