@@ -204,3 +204,8 @@ def test_one_segment_of_other_blocks_does_not_need_the_default_lengths_to_fit(sk
 
     assert torch.equal(latents(segment, 17), latents(33, 9))
     assert inference.load("model=skyreels_1.3b", "model.sampler.block_frames=3", "check_memory=false").check("a fox")
+
+
+def test_plan_holds_a_negative_caption_only_under_guidance(sky):
+    guided, plain = (sky.pipeline(f"guidance_scale={scale}").settings.family.cost for scale in (6, 1))
+    assert (guided.captions_held(3, 64), plain.captions_held(3, 64)) == (1024, 512)

@@ -1,6 +1,5 @@
 """A LoRA's file against weights that are merged by hand, in each way that trainers name its tensors."""
 # ruff: noqa: F811  # the fixtures are imported
-# the fixtures are imported
 
 import json
 

@@ -1,6 +1,5 @@
 """`lora=` and `model.lora` in a call, a record, a sweep and a quantised folder."""
 # ruff: noqa: F811  # the fixtures are imported
-# the fixtures are imported
 
 import json
 import shutil
