@@ -1,6 +1,6 @@
 """SkyReels-V2 as the engine sees it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -11,12 +11,12 @@ from inference.core.family import Inputs
 from inference.core.schedule import Schedule, Timeline
 from inference.core.settings import Settings
 from inference.errors import require, warn_if
-from inference.families.skyreels.diffusion import SkyReelsDiffusion
+from inference.families.skyreels.diffusion import GuidedDiffusion, SkyReelsDiffusion
 from inference.families.skyreels.schedule import GuidedSchedule, SkyReelsSchedule
 from inference.families.skyreels.settings import SkyReelsSettings
 from inference.families.skyreels.synchronous import SynchronousDiffusion, SynchronousSchedule
 from inference.families.wan.cases import FOLDER, TOLERANCES
-from inference.families.wan.family import WanBased, WanCost
+from inference.families.wan.family import WanBased
 from inference.support.resources import bundled
 
 CHECK_OVERRIDES = (
@@ -34,13 +34,6 @@ CHECK_OVERRIDES = (
     "num_inference_steps=5",
 )
 """The stored case has two segments. It borrows the small random weights of causal Wan's case."""
-
-
-@dataclass(frozen=True)
-class SkyReelsCost(WanCost):
-    def captions_held(self, chunks: int, prompt_rows: int) -> int:
-        """Return the rows of the prompt and of the negative prompt."""
-        return 2 * self.geometry.text_rows
 
 
 class SkyReels(WanBased):
@@ -96,7 +89,7 @@ class SkyReels(WanBased):
             has_last_image=timeline.has_last_image,
         )
 
-    def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> SkyReelsDiffusion:
+    def diffusion(self, schedule: Schedule, denoiser: Denoiser, inputs: Inputs) -> GuidedDiffusion:
         assert isinstance(schedule, GuidedSchedule)
         if self.guided and inputs.negative is None:  # calibration for `quant=` encodes no negative prompt
             inputs = replace(inputs, negative=denoiser.null_caption())
@@ -106,10 +99,6 @@ class SkyReels(WanBased):
     @property
     def lanes(self) -> int:
         return 2 if self.guided else 1
-
-    @property
-    def cost(self) -> SkyReelsCost:
-        return SkyReelsCost(self.settings.geometry)
 
     @property
     def history_frames(self) -> int:
@@ -129,19 +118,20 @@ class SkyReels(WanBased):
         )
         return overlap
 
+    def renoise_shape(self, timeline: Timeline) -> list[int]:
+        require(self.sampler.addnoise_condition, "renoise needs model.sampler.addnoise_condition. Leave it out.")
+        frames = self.sampler.overlap_blocks * self.sampler.block_frames
+        frames = max(frames, timeline.prefix_frames) if self.sampler.is_synchronous else frames
+        return [self.schedule(timeline).total_steps, 1, *self.settings.geometry.latent_shape(frames)]
+
     def check_call(self, timeline: Timeline, renoise: Tensor | None) -> None:
+        super().check_call(timeline, renoise)
         is_ignored = bool(self.settings.negative_prompt) and not self.guided
         warn_if(is_ignored, "negative_prompt has no effect without guidance. Raise guidance_scale above 1.")
         warn_if(
             self.sampler.is_synchronous and timeline.sees_all,
             "kv= has no effect in the synchronous mode, which keeps no history.",
         )
-        if renoise is not None:
-            require(self.sampler.addnoise_condition, "renoise needs model.sampler.addnoise_condition. Leave it out.")
-            frames = self.sampler.overlap_blocks * self.sampler.block_frames
-            frames = max(frames, timeline.prefix_frames) if self.sampler.is_synchronous else frames
-            wanted = [self.schedule(timeline).total_steps, 1, *self.settings.geometry.latent_shape(frames)]
-            require(list(renoise.shape) == wanted, f"renoise is {list(renoise.shape)}. For this call give {wanted}.")
 
     def check_cases(self) -> list[CheckCase]:
         stored = load_file(bundled("assets") / "check" / "skyreels.safetensors")
