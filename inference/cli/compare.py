@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from inference.cli.options import add_repeatable
+from inference.cli.options import add_number, add_repeatable
 from inference.errors import require
 from inference.evaluation import metrics
 from inference.evaluation.meter import Meter, measure
@@ -22,9 +22,7 @@ from inference.media.video import iter_video
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("video", type=Path, metavar="A", help="a video file")
     parser.add_argument("reference", type=Path, metavar="B", help="the reference, of the same size and length")
-    parser.add_argument(
-        "--chunk-frames", type=int, default=24, metavar="N", help="frames a chunk (default: %(default)s)"
-    )
+    add_number(parser, "--chunk-frames", 24, "frames a chunk")
     add_repeatable(parser, "--metric", "a further metric", choices=NAMES)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from inference.config.overrides import key_of
+from inference.cli.options import add_number
+from inference.config.overrides import followed_by, key_of
 from inference.core.settings import Settings
 from inference.errors import require, require_whole
 from inference.planning.cards import CARDS, card_named
@@ -23,9 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--memory", type=float, metavar="GB", help="the card's memory as it is sold, such as 24")
     parser.add_argument("--host-memory", type=float, metavar="GB", help="the machine's memory, such as 32")
-    parser.add_argument("--gpus", type=int, default=1, metavar="N", help="the ranks of parallel=context")
+    add_number(parser, "--gpus", 1, "the ranks of parallel=context")
     parser.add_argument("--start", choices=("text", "image", "video"), default="text", help="default: text")
-    parser.add_argument("--prompt-tokens", type=int, default=64, metavar="N", help="default: 64")
+    add_number(parser, "--prompt-tokens", 64, "the prompt's length")
 
 
 def _check(args: argparse.Namespace, settings: Settings) -> None:
@@ -77,6 +78,7 @@ def run(args: argparse.Namespace) -> None:
     from inference.planning.models import list_models
     from inference.planning.report import describe
 
+    capability = card.capability if card else None
     machine, on_card = None, settings.device.startswith(("auto", "cuda"))
     device = None if on_card else torch.device(settings.device)
     if card or args.memory or args.host_memory:
@@ -87,13 +89,9 @@ def run(args: argparse.Namespace) -> None:
         machine = this_machine(device)
 
     def replan(more: Sequence[str]) -> Job:
-        """A new choice for a group drops the overrides inside that group."""
-        inside = tuple(f"{override.partition('=')[0]}." for override in more)
-        kept = [override for override in args.overrides if lists_models or not override.lstrip("+~").startswith(inside)]
-        job = job_for(settings_from([*kept, *more], "plan") if more else settings, args.start)
-        job = replace(
-            job, prompt_rows=args.prompt_tokens, ranks=args.gpus, capability=card.capability if card else None
-        )
+        overrides = [*args.overrides, *more] if lists_models else followed_by(args.overrides, more)
+        job = job_for(settings_from(overrides, "plan") if more else settings, args.start)
+        job = replace(job, prompt_rows=args.prompt_tokens, ranks=args.gpus, capability=capability)
         return on_device(job, device) if device else job
 
     if machine and card and lists_models:

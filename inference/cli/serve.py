@@ -8,16 +8,15 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 
+from inference.cli.options import add_number, add_repeatable
 from inference.errors import MagiflowWarning
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="generate's, such as model=micro_wan")
     parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs a secret in MAGIFLOW_TOKEN")
-    parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
-    parser.add_argument(
-        "--allow-host", action="append", default=[], metavar="NAME", help="a further name of this server, or its proxy"
-    )
+    add_number(parser, "--port", 8000, "0 takes a free port")
+    add_repeatable(parser, "--allow-host", "a further name of this server, or its proxy", metavar="NAME")
 
 
 def run(args: argparse.Namespace) -> None:

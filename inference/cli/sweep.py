@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from inference.cli.options import add_repeatable
+from inference.cli.options import add_number, add_repeatable
 from inference.config.compose import compose
 from inference.config.overrides import key_of
 from inference.errors import require, require_whole
@@ -43,23 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"how long the clips' shapes stay hidden, up to {LONGEST_HIDING}; default: as in the model's training",
     )
     parser.add_argument("--cluttered", action="store_true", help="strew the clips' ground with bright patches")
-    parser.add_argument(
-        "--first-seed",
-        type=int,
-        default=0,
-        metavar="N",
-        help="the number from which the prompts' own seeds and the clips are counted; default: 0",
-    )
-    parser.add_argument(
-        "--takes", type=int, default=1, metavar="N", help="videos for each prompt, each of its own noise; default: 1"
-    )
-    parser.add_argument(
-        "--timed",
-        type=int,
-        default=5,
-        metavar="N",
-        help="videos of each setting that are timed in turn with the reference; 0 saves that work; default: 5",
-    )
+    add_number(parser, "--first-seed", 0, "the number from which the prompts' own seeds and the clips are counted")
+    add_number(parser, "--takes", 1, "videos for each prompt, each of its own noise")
+    add_number(parser, "--timed", 5, "videos of each setting timed in turn with the reference; 0 saves that work")
     parser.add_argument("-o", "--output", type=Path, default=Path("runs/sweep"), help="a folder; default: runs/sweep")
     add_repeatable(
         parser,

@@ -12,8 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from inference.config.overrides import key_of
-from inference.config.shorthand import chosen, expanded
+from inference.config.shorthand import asks_for_length, chosen, expanded, within_source
 from inference.core.settings import Settings
 from inference.errors import require
 from inference.media.files import claimed
@@ -70,11 +69,9 @@ def default_output(resume: bool) -> Path:
 
 def expected_seconds(settings: Settings, overrides: Iterable[str], video: Path | None) -> float:
     """Return the length over which prompts take equal turns. By default a restyled video has its source's."""
-    frames = settings.num_frames
     if video is not None and settings.strength is not None:
-        length, is_asked = clip_length(video, settings.fps), {"num_frames", "seconds"} & set(map(key_of, overrides))
-        frames = min(frames, length) if is_asked else length
-    return frames / settings.fps
+        settings = within_source(settings, clip_length(video, settings.fps), asks_for_length(settings, overrides))
+    return settings.num_frames / settings.fps
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Reads and writes single overrides, in Hydra's grammar."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,12 @@ def key_of(override: str) -> str:
 def group_of(override: str) -> str:
     """Return the first part of the override's key."""
     return key_of(override).partition(".")[0]
+
+
+def followed_by(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
+    """Return both lists as one. A later choice for a group drops the earlier overrides inside that group."""
+    inside = tuple(f"{override.partition('=')[0]}." for override in later)
+    return [*(override for override in earlier if not key_of(override).startswith(inside)), *later]
 
 
 def is_choice(override: str) -> bool:

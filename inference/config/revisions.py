@@ -1,21 +1,14 @@
 """`model.revision`, which is written into the hub locations so that every stage finds it in its own settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+from inference.config.overrides import leaves
 from inference.core.settings import ModelSettings
 from inference.errors import require
 from inference.support.nested import map_texts
 from inference.support.remote import HUB, at_revision, repository_of
-
-
-def _hub_locations(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        for inner in value.values():
-            yield from _hub_locations(inner)
-    elif isinstance(value, str) and value.startswith(HUB):
-        yield value
 
 
 def pinned(value: Any, revisions: Mapping[str, str]) -> Any:
@@ -33,7 +26,7 @@ def with_revision(model: ModelSettings) -> ModelSettings:
     if model.revision is None:
         return model
     values = {"weights": model.weights} | {field.name: getattr(model, field.name) for field in fields(model)}
-    first = next(_hub_locations(values), "")
+    first = next((text for _, text in leaves(values, containers=dict) if str(text).startswith(HUB)), "")
     require(first, f"model.revision={model.revision} is set, but no file of {model.name} is on a hub. Leave it out.")
     require(model.revision, "model.revision is empty. Give a commit, a tag or a branch, or leave it out.")
     return replace(model, **pinned(values, {repository_of(first): model.revision}))

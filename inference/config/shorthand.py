@@ -2,19 +2,20 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
+from inference.config.overrides import key_of
 from inference.core.settings import MAX_FRAMES, Settings
-from inference.errors import InputError, require
+from inference.errors import InputError, refusing, require
 
 
 def read_rate(fps: object) -> float:
     """Return the frame rate that a number or a ratio stands for. A whole rate is an int."""
     numerator, is_ratio, denominator = str(fps).partition("/")
-    try:
+    problem = f"fps={fps} is no frame rate. Give a number or a ratio, such as 24 or 30000/1001."
+    with refusing(problem, ValueError, ZeroDivisionError):
         rate = float(numerator) / float(denominator if is_ratio else 1)
-    except (ValueError, ZeroDivisionError):
-        raise InputError(f"fps={fps} is no frame rate. Give a number or a ratio, such as 24 or 30000/1001.") from None
     return int(rate) if rate.is_integer() else rate
 
 
@@ -58,6 +59,19 @@ def expanded(settings: Settings, input_size: tuple[int, int] | None = None, step
         settings = replace(settings, model=settings.model.guided(scale, bool(negative)))
     settings.check()
     return settings
+
+
+def asks_for_length(settings: Settings, overrides: Iterable[str]) -> bool:
+    """Return whether the user has chosen the video's length. If not, its source or its last cue may decide it."""
+    return bool(settings.seconds) or "num_frames" in map(key_of, overrides)
+
+
+def within_source(settings: Settings, length: int | None, is_asked: bool) -> Settings:
+    """Return the settings of a restyled video. It has its source's `length`, unless a shorter one `is_asked` for."""
+    if length is None or (is_asked and settings.num_frames <= length):
+        return settings
+    require(length <= MAX_FRAMES, f"The source has {length:,} frames, and the limit is {MAX_FRAMES:,}. Split it.")
+    return replace(settings, num_frames=length, seconds=None)
 
 
 def chosen(settings: Settings) -> list[str]:

@@ -77,56 +77,34 @@ class Retained:
         return recent + len(older_sinks) + len(self.pinned) + holds_an_average
 
 
+@dataclass(frozen=True)  # which makes the members read-only, so that a job may compute them
 class Timeline(Protocol):
     """The part of a job from which a family makes its schedule."""
 
-    @property
-    def chunks(self) -> int:
-        """The number of chunks, the prefix's included. A video without an end has a number that is never reached."""
-
-    @property
-    def prefix_frames(self) -> int:
-        """The number of latent frames that an image or a clip gives."""
-
-    @property
-    def switches(self) -> tuple[int, ...]:
-        """The chunks at which a new prompt starts, as far as they are known."""
-
-    @property
-    def cuts(self) -> tuple[int, ...]:
-        """The chunks at which a new shot starts, as far as they are known."""
-
-    @property
-    def latent_frames(self) -> int | None:
-        """The latent frames that hold the video, the prefix's included, or None if it has no end."""
-
-    @property
-    def has_last_image(self) -> bool:
-        """Whether the call gives an image for the video to end on."""
-
-    @property
-    def steerable(self) -> bool:
-        """Whether further prompts may be given while the video is made."""
-
-    @property
-    def sees_all(self) -> bool:
-        """Whether the model's own reach gives way to all the history that the kv method keeps."""
-
-    @property
-    def positions(self) -> str:
-        """The rule for where a run sees old keys, which is one of `POSITIONS`."""
-
-    @property
-    def forgets_start(self) -> bool:
-        """Whether the kv method is a window without sinks."""
-
-    @property
-    def clean_runs(self) -> bool:
-        """Whether the reuse policy lets finished chunks have their clean run."""
-
-    @property
-    def alone_run(self) -> bool:
-        """Whether the settings and the reuse policy allow the `alone_run`."""
+    chunks: int
+    """The number of chunks, the prefix's included. A video without an end has a number that is never reached."""
+    prefix_frames: int
+    """The number of latent frames that an image or a clip gives."""
+    switches: tuple[int, ...]
+    """The chunks at which a new prompt starts, as far as they are known."""
+    cuts: tuple[int, ...]
+    """The chunks at which a new shot starts, as far as they are known."""
+    latent_frames: int | None
+    """The latent frames that hold the video, the prefix's included, or None if it has no end."""
+    has_last_image: bool
+    """Whether the call gives an image for the video to end on."""
+    steerable: bool
+    """Whether further prompts may be given while the video is made."""
+    sees_all: bool
+    """Whether the model's own reach gives way to all the history that the kv method keeps."""
+    positions: str
+    """The rule for where a run sees old keys, which is one of `POSITIONS`."""
+    forgets_start: bool
+    """Whether the kv method is a window without sinks."""
+    clean_runs: bool
+    """Whether the reuse policy lets finished chunks have their clean run."""
+    alone_run: bool
+    """Whether the settings and the reuse policy allow the `alone_run`."""
 
 
 @dataclass(frozen=True, kw_only=True)

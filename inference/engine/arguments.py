@@ -14,8 +14,8 @@ from torch import Tensor
 
 from inference.config.shorthand import expanded, read_rate
 from inference.core.cue import Cue
-from inference.core.settings import MAX_FRAMES, RANDOM_SEED, Settings
-from inference.engine.cues import check_embeds, cleaned_prompt, lasting_past, read_cues, require_tensor
+from inference.core.settings import RANDOM_SEED, Settings
+from inference.engine.cues import check_embeds, cleaned_prompt, read_cues, require_tensor
 from inference.engine.identity import fingerprint
 from inference.engine.record_file import file_entry
 from inference.errors import require, warn_if
@@ -140,17 +140,6 @@ def check_tensors(settings: Settings, given: Given) -> None:
             wanted = [1, *geometry.latent_shape(frames)]
             require(list(tensor.shape) == wanted, f"{name} is {list(tensor.shape)}. At this size give {wanted}.")
             require(tensor.isfinite().all(), f"{name} holds NaN or infinity. Give finite values.")
-
-
-def with_length(settings: Settings, given: Given, cues: Sequence[Cue], is_asked: bool) -> Settings:
-    """Return the settings with the length of a video that has an end. `is_asked` says that the caller chose one."""
-    if given.footage is None:
-        return settings if is_asked else lasting_past(cues, settings, given)
-    length = given.footage.length
-    if length is None or (is_asked and settings.num_frames <= length):
-        return settings
-    require(length <= MAX_FRAMES, f"The source has {length:,} frames, and the limit is {MAX_FRAMES:,}. Split it.")
-    return replace(settings, num_frames=length, seconds=None)
 
 
 def count_chunks(settings: Settings, given: Given, output_type: str, endless: bool) -> int:

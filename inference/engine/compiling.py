@@ -41,8 +41,7 @@ def _obstacle(device: torch.device, dtype: str) -> str | None:
 
 
 def _warn_of_running_eagerly(reason: str) -> None:
-    message = f"Running without compiled kernels, which is slower: {reason}. compile=false silences this."
-    warn(message)
+    warn(f"Running without compiled kernels, which is slower: {reason}. compile=false silences this.")
 
 
 def keep_kernels(cache_dir: str) -> None:
@@ -100,23 +99,13 @@ class Runners(NamedTuple):
 def compiles_whole_passes(job: Job) -> bool:
     """Return whether the job's steady passes are each one graph. That attends with SDPA, as a CPU does only in fp32."""
     settings = job.placed
-    is_asked = settings.compile is True and job.chunks >= WHOLE_PASSES_FROM_CHUNKS
-    runs_all_layers = not job.reuse.skippable_layers(settings.geometry.layers)
-    is_plain = (
-        runs_all_layers
-        and job.ranks == 1
-        and not settings.offload
-        and job.clean_runs
-        and type(job.attention) in (Auto, Sdpa)
-    )
+    if settings.compile is not True or job.chunks < WHOLE_PASSES_FROM_CHUNKS:
+        return False
+    runs_everything = job.clean_runs and not job.reuse.skippable_layers(settings.geometry.layers)
+    is_plain = job.ranks == 1 and not settings.offload and type(job.attention) in (Auto, Sdpa)
     suits_device = not job.shares_memory and (job.on_gpu or settings.model.dtype == "float32")
-    return (
-        is_asked
-        and is_plain
-        and suits_device
-        and settings.family.has_steady_passes
-        and job.storage.allows_steady_passes
-    )
+    is_steady = settings.family.has_steady_passes and job.storage.allows_steady_passes
+    return runs_everything and is_plain and suits_device and is_steady
 
 
 def choose_runners(job: Job, device: torch.device, tell: Callable[[str], None] = _warn_of_running_eagerly) -> Runners:

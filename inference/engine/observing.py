@@ -102,19 +102,20 @@ def observe(
     return {module: observer.statistics() for module, observer in observers.items()}
 
 
-def _measure(reader: DitReader, settings: Settings, prompts: Sequence[str], device: torch.device) -> Statistics:
-    model = settings.model
-    rows = instantiate(model.text_encoder).encode(prompts, settings.geometry.text_rows) if prompts else []
+def _measure(reader: DitReader, settings: Settings, prompts: Sequence[str], device: torch.device) -> dict[str, Tensor]:
+    """Return the statistics as the cache's file holds them, each tensor under its module's name and its own."""
+    rows = instantiate(settings.model.text_encoder).encode(prompts, settings.geometry.text_rows) if prompts else []
     small = sum(file.stat().st_size for file in reader.files.paths) <= RESIDENT_BYTES
     dit = reader.load(device) if small else streamed_dit(reader, device)
     dit.attention = instantiate(settings.attention)
-    statistics = observe(dit, reader.layout, settings, rows, device)
-    for module, inputs in statistics.items():
+    named = {}
+    for module, inputs in observe(dit, reader.layout, settings, rows, device).items():
         require(
             inputs.mean_square.isfinite().all(),
             f"The weights in {reader.files.folder} give NaN or infinity before {module}. Download them again.",
         )
-    return statistics
+        named |= {f"{module}.peak": inputs.peak, f"{module}.moments": inputs.moments}
+    return named
 
 
 def _cache_file(reader: DitReader, settings: Settings, prompts: Sequence[str], device: torch.device) -> Path:
@@ -130,14 +131,7 @@ def calibrate(reader: DitReader, settings: Settings, device: torch.device) -> St
     prompts = [settings.family.clean_prompt(prompt) for prompt in calibration_prompts(settings)]
     settings = calibration_settings(settings)
 
-    def measure() -> dict[str, Tensor]:
-        measured = _measure(reader, settings, prompts, device)
-        return {
-            f"{module}.{name}": tensor
-            for module, statistics in measured.items()
-            for name, tensor in statistics._asdict().items()
-        }
-
-    named = cached(_cache_file(reader, settings, prompts, device), measure)
+    file = _cache_file(reader, settings, prompts, device)
+    named = cached(file, partial(_measure, reader, settings, prompts, device))
     modules = (first.module for first, *_ in reader.layout.fused())
     return {module: InputStatistics(named[f"{module}.peak"], named[f"{module}.moments"]) for module in modules}

@@ -13,21 +13,16 @@ import torch
 from torch import Tensor
 
 from inference.attention.choosing import check_attention
-from inference.config.compose import compose, instantiate, key_of
+from inference.config.compose import compose, instantiate
+from inference.config.overrides import followed_by
+from inference.config.shorthand import asks_for_length, within_source
 from inference.core.components import unadapted
 from inference.core.settings import Settings
-from inference.engine.arguments import (
-    check_tensors,
-    count_chunks,
-    for_each_prompt,
-    is_many,
-    read_arguments,
-    with_length,
-)
+from inference.engine.arguments import check_tensors, count_chunks, for_each_prompt, is_many, read_arguments
 from inference.engine.callback import StepEnd
-from inference.engine.cues import place_cues
+from inference.engine.cues import lasting_past, place_cues
 from inference.engine.output import OUTPUT_TYPES, Output, as_type
-from inference.engine.resume import ResumeFolder, resumed_settings, saved_seed
+from inference.engine.resume import ResumeFolder, saved_identity
 from inference.engine.session import Session
 from inference.engine.shots import Shots
 from inference.engine.stage_cache import StageCache
@@ -36,6 +31,7 @@ from inference.engine.weights import Weights
 from inference.errors import require, require_choice, require_whole
 from inference.job import PROMPT_ROWS, Job, Prompt, check_reuse, describe_device
 from inference.kv.compressor import KVCompressor
+from inference.migrations.settings import as_begun
 from inference.planning.check import explain_out_of_memory, warn_of_cpu
 from inference.reuse.policy import ReusePolicy
 
@@ -98,20 +94,17 @@ class Pipeline:
         A new choice for a group, such as `reuse=teacache`, also drops earlier overrides inside that group.
         """
         chosen = {override.partition("=")[0] for override in overrides}
-        inside = tuple(f"{group}." for group in chosen)
-        kept = [override for override in self.overrides if not override.lstrip("+~").startswith(inside)]
         objects = {name: given for name, given in self.objects.items() if name not in chosen} | objects
-        merged = [*kept, *overrides]
+        merged = followed_by(self.overrides, overrides)
         return Pipeline(compose(merged), overrides=merged, cache=self.cache, **objects)
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[Tensor]:
         """Encode prompts with one load of the text encoder. They are remembered, so later calls need not load it."""
         return self.weights.encode([self.settings.family.clean_prompt(prompt) for prompt in prompts])
 
-    def _draw_seed(self, resume: Folder | None) -> int:
+    def _draw_seed(self, saved: Mapping[str, Any] | None) -> int:
         """Return the seed that `seed=-1` stands for: the saved run's, or a random one that all ranks share."""
-        saved = None if resume is None else saved_seed(resume, self.parallel.rank)
-        return self.parallel.least(secrets.randbits(32) if saved is None else saved)
+        return self.parallel.least(secrets.randbits(32) if saved is None else saved["seed"])
 
     def _settle(
         self,
@@ -124,17 +117,19 @@ class Pipeline:
         """Turn a call's arguments into its job, or refuse them. No weights load."""
         has_length = any(arguments.get(name) is not None for name in ("num_frames", "seconds"))
         endless, stop_after = arguments.pop("endless", None), arguments.pop("stop_after", None)
-        begun = self.settings if resume is None else resumed_settings(resume, self.parallel.rank, self.settings)
-        settings, given, cues = read_arguments(begun, partial(self._draw_seed, resume), prompt, **arguments)
-        is_asked = bool(has_length or settings.seconds or "num_frames" in map(key_of, self.overrides))
+        saved = None if resume is None else saved_identity(resume, self.parallel.rank)
+        begun = self.settings if saved is None else as_begun(self.settings, saved)
+        settings, given, cues = read_arguments(begun, partial(self._draw_seed, saved), prompt, **arguments)
+        is_asked = has_length or asks_for_length(settings, self.overrides)
         footage = given.footage
         is_open_ended = steerable and not has_length
         if footage is not None:
             is_open_ended = footage.length is None and (is_open_ended or not is_asked)
             require(resume is None or footage.length, "An iterator cannot be read again, so it cannot be resumed.")
+            settings = within_source(settings, footage.length, is_asked)
         endless = is_open_ended if endless is None else endless
-        if footage is not None or not endless:
-            settings = with_length(settings, given, cues, is_asked)
+        if footage is None and not endless and not is_asked:
+            settings = lasting_past(cues, settings, given)
         check_tensors(settings, given)
         if stop_after is not None:
             require_whole("stop_after", stop_after, 1, settings.num_frames)

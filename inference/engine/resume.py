@@ -15,56 +15,44 @@ import torch
 from torch import Tensor
 
 from inference.checkpoint.checksums import verify_records
-from inference.core.settings import Settings
 from inference.engine.identity import differences
-from inference.errors import InputError, require
+from inference.errors import InputError, refusing, require
 from inference.job import Job
 from inference.kv.window import Window
 from inference.media.files import SCRATCH_PREFIX, replacing, writing
 from inference.migrations.sampler_state import from_version_1
-from inference.migrations.settings import as_begun, released_repr, upgraded
+from inference.migrations.settings import released_repr, upgraded
 from inference.parallel.single import OneProcess
 
 RESUME_VERSION = 2
 
 
-def _damaged(file: Path) -> InputError:
-    return InputError(f"{file} is missing or damaged. Delete {file.parent} to start afresh.")
+def _damaged(file: Path) -> str:
+    return f"{file} is missing or damaged. Delete {file.parent} to start afresh."
 
 
 def _verify_checksums(file: Path) -> None:
-    try:
+    with refusing(_damaged(file), InputError):
         verify_records(file)
-    except InputError as error:
-        raise _damaged(file) from error
 
 
 def _load(file: Path, device: torch.device) -> Any:
-    try:
+    with refusing(_damaged(file), Exception):  # the unpickler raises all kinds
         return torch.load(file, map_location=device, weights_only=True)
-    except Exception as error:  # and so has the unpickler
-        raise _damaged(file) from error
 
 
 def _load_without_tensors(file: Path) -> dict[str, Any]:
     """Return a saved state without its tensors' values."""
     saved = _load(file, torch.device("meta"))
-    if not isinstance(saved, dict) or saved.get("format") != "magiflow.resume":
-        raise _damaged(file)
+    require(isinstance(saved, dict) and saved.get("format") == "magiflow.resume", _damaged(file))
     require(saved["version"] <= RESUME_VERSION, f"{file.parent} is from a newer magiflow. Upgrade to resume.")
     return saved
 
 
-def saved_seed(path: str | os.PathLike[str], rank: int) -> int | None:
-    """Return the seed of the run that is saved in this folder, or None if there is none."""
+def saved_identity(path: str | os.PathLike[str], rank: int) -> dict[str, Any] | None:
+    """Return the settings and the inputs of the run that is saved in this folder, or None if there is none."""
     file = Path(path, f"state-{rank}.pt")
-    return _load_without_tensors(file)["identity"]["seed"] if file.exists() else None
-
-
-def resumed_settings(path: str | os.PathLike[str], rank: int, settings: Settings) -> Settings:
-    """Return the settings with which the run in this folder carries on, if one is saved there."""
-    file = Path(path, f"state-{rank}.pt")
-    return as_begun(settings, _load_without_tensors(file)["identity"]) if file.exists() else settings
+    return _load_without_tensors(file)["identity"] if file.exists() else None
 
 
 def _digest(job: Job) -> str:
@@ -122,8 +110,8 @@ class ResumeFolder:
         if not file.exists():
             return 0
         saved = _load_without_tensors(file)
-        saved_identity = {"endless": False, "steerable": False} | upgraded(saved["identity"])
-        changed = list(differences(saved_identity, self.identity))
+        identity = {"endless": False, "steerable": False} | upgraded(saved["identity"])
+        changed = list(differences(identity, self.identity))
         require(
             not changed,
             f"{self.path} is from another run: {'; '.join(changed[:3])}. "

@@ -9,7 +9,6 @@ from inference.config.compose import instantiate
 from inference.config.placement import placed
 from inference.core.components import TextEncoder, VideoCodec, adapt
 from inference.core.settings import Settings
-from inference.engine.meter import Meter
 from inference.engine.unshown import UnshownFrames
 from inference.job import Job
 
@@ -22,10 +21,8 @@ class StageCache:
         self._building = threading.RLock()
         self.users: WeakSet[Any] = WeakSet()
         """The `Weights` of the pipelines that share this cache, each of which also holds the stages that it uses."""
-        self.meters: WeakSet[Meter] = WeakSet()
-        """The meters of their sessions that are still running."""
         self.holders: WeakKeyDictionary[object, Job] = WeakKeyDictionary()
-        """The job of each of those sessions, and of a server. While they last, their weights stay where they are."""
+        """The job of each running session, by its meter, and of a server. Meanwhile their weights stay in place."""
         self.fitted: tuple[str, ...] = ()
         """The overrides for keys at `auto` with which the latest job started."""
         self.unshown = UnshownFrames()

@@ -43,12 +43,11 @@ class Stages:
     @contextmanager
     def in_use(self) -> Iterator[Meter]:
         """Enclose a session's life, and give it its meter. One that can be steered keeps a text encoder that loads."""
-        meters, holders = self.weights.cache.meters, self.weights.cache.holders
-        meters.add(meter := Meter(self.device, is_alone=not meters))
+        holders = self.weights.cache.holders
+        meter = Meter(self.device, is_alone=not any(isinstance(holder, Meter) for holder in list(holders)))
         holders[meter] = self.job
         with self.weights.text_encoder.kept_loaded() if self.job.steerable else nullcontext():
             yield meter
-        meters.discard(meter)
         holders.pop(meter, None)
 
     def _encoded(self, pixels: NDArray[np.uint8] | None) -> Tensor | None:
