@@ -14,7 +14,7 @@ from inference.core.cue import Cue
 from inference.core.denoiser import Denoiser
 from inference.core.direction import Direction, cuts_of, switches_of
 from inference.core.origin import Origin
-from inference.core.schedule import Schedule
+from inference.core.schedule import Schedule, Timeline
 from inference.core.script import Script
 from inference.core.settings import Settings
 from inference.errors import require
@@ -106,10 +106,6 @@ class Job:
         return not isinstance(self.kv, Native)
 
     @property
-    def clean_runs(self) -> bool:
-        return bool(self.reuse.clean_runs)
-
-    @property
     def positions(self) -> str:
         return self.kv.positions or self.settings.family.positions
 
@@ -120,22 +116,31 @@ class Job:
         is_within = most == ENDLESS_CHUNKS or self.chunks * self.settings.geometry.chunk_frames <= most
         return None if self.positions == "absolute" or (self.positions == "auto" and is_within) else most
 
-    @property
-    def forgets_start(self) -> bool:
-        """Whether the KV method is a window without sinks."""
-        return isinstance(self.kv, Window) and not read_amount("kv.sinks", self.kv.sinks).number
-
     @cached_property
     def storage(self) -> Storage:
         return Storage(offloaded(self.kv) if OFFLOAD_KV in self.fitted else self.kv, self.settings)
 
-    @property
-    def alone_run(self) -> bool:
-        return self.settings.alone_run and bool(self.reuse.alone_runs)
+    @cached_property
+    def timeline(self) -> Timeline:
+        frames, geometry = self.skipped_frames + self.settings.num_frames, self.settings.geometry
+        return Timeline(
+            chunks=self.chunks,
+            prefix_frames=self.prefix_frames,
+            switches=tuple(switches_of(self.directions[1:])),
+            cuts=self.cuts,
+            latent_frames=None if self.chunks > geometry.chunks_for(frames) else geometry.latent_frames(frames),
+            has_last_image=self.given.last_pixels is not None,
+            steerable=self.steerable,
+            sees_all=self.sees_all,
+            positions=self.positions,
+            forgets_start=isinstance(self.kv, Window) and not read_amount("kv.sinks", self.kv.sinks).number,
+            clean_runs=bool(self.reuse.clean_runs),
+            alone_run=self.settings.alone_run and bool(self.reuse.alone_runs),
+        )
 
     @cached_property
     def schedule(self) -> Schedule:
-        return self.settings.family.schedule(self)
+        return self.settings.family.schedule(self.timeline)
 
     @cached_property
     def attention(self) -> AttentionBackend:
@@ -156,22 +161,8 @@ class Job:
         return self.settings.strength is not None
 
     @property
-    def switches(self) -> tuple[int, ...]:
-        """The chunks at which a new prompt starts, as far as they are known at the start."""
-        return tuple(switches_of(self.directions[1:]))
-
-    @property
     def cuts(self) -> tuple[int, ...]:
         return cuts_of(self.directions)
-
-    @property
-    def latent_frames(self) -> int | None:
-        frames, geometry = self.skipped_frames + self.settings.num_frames, self.settings.geometry
-        return None if self.chunks > geometry.chunks_for(frames) else geometry.latent_frames(frames)
-
-    @property
-    def has_last_image(self) -> bool:
-        return self.given.last_pixels is not None
 
     @property
     def texts(self) -> list[str]:

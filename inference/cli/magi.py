@@ -2,10 +2,9 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
 
-from inference.cli.generate import OVERWRITE_HELP, Request, generate
+from inference.cli.generate import OVERWRITE_HELP
 from inference.errors import require
 
 CHECKOUT_SPECIAL_TOKENS = Path("example/assets/special_tokens.npz")
@@ -36,6 +35,7 @@ def _overrides(args: argparse.Namespace) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
+    from inference.cli.writing import Request, generate, is_first_rank, say
     from inference.config.compose import compose
     from inference.families.magi.upstream import read_magi_config, unused_settings
 
@@ -43,13 +43,13 @@ def run(args: argparse.Namespace) -> None:
         given = getattr(args, name) is not None
         require(given or args.mode != mode, f"--mode {mode} needs --{name}. Add it, or use --mode t2v.")
         require(not given or args.mode == mode, f"--mode {args.mode} does not read --{name}. Use --mode {mode}.")
-    overrides, speaks = _overrides(args), os.environ.get("RANK", "0") == "0"
+    overrides = _overrides(args)
     for key, line in unused_settings(read_magi_config(args.config_file)).items():
-        if speaks and not (key == "cp_size" and "parallel=context" in args.overrides):
-            print(f"note: {line}", file=sys.stderr)
+        if not (key == "cp_size" and "parallel=context" in args.overrides):
+            say(f"note: {line}")
     arguments = {"prompt": args.prompt, "image": args.image_path, "video": args.prefix_video_path}
     request = Request(compose(overrides), overrides, arguments, sources=[args.config_file, args.additional_config])
     generation = generate(request, args.output_path, args.resume, args.overwrite)
-    if speaks and args.print_peak_memory:
+    if is_first_rank() and args.print_peak_memory:
         stats, device = generation.stats, generation.record["device"]
         print(f"Peak memory on {device}: {stats['peak_memory_bytes'] / 1e9:.2f} GB")

@@ -17,18 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _loading_overrides(given: list[str], keys: dict[str, Any], output: Path) -> list[str]:
-    from inference.config.compose import quoted
-
-    def stays(override: str) -> bool:
-        key = override.lstrip("+~").partition("=")[0]
-        return key.partition(".")[0] in ("model", "quant") and key not in dropped
+    from inference.config.overrides import group_of, key_of, quoted
 
     dropped = ["model.weights", "quant.prompts", "quant.size", "quant.steps"]
     added = [f"model.weights={quoted(output.resolve())}"]
     if keys:
         dropped += ["quant", "quant.scheme", *(f"model.{key}" for key in keys)]
         added += [f"model.{key}={str(value).lower()}" for key, value in keys.items()]
-    return [*filter(stays, given), *added]
+    return [one for one in given if group_of(one) in ("model", "quant") and key_of(one) not in dropped] + added
 
 
 def _for_shell(override: str) -> str:

@@ -1,12 +1,12 @@
-"""Streaming one video into its file, with its record and its saved state."""
+"""Streams the video that a command asks for into its file, with its record and its saved state."""
 
 import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self
 
@@ -14,7 +14,8 @@ import numpy as np
 
 from inference.config.shorthand import asks_for_length, chosen, expanded, within_source
 from inference.core.settings import Settings
-from inference.errors import require
+from inference.engine.identity import differences
+from inference.errors import require, warn_if
 from inference.media.files import claimed
 from inference.media.outputs import STANDARD_OUTPUT, check_writable, record_path, repair, require_no_input
 from inference.media.ownership import require_own
@@ -22,7 +23,24 @@ from inference.media.video import clip_length, frame_rate, iter_clip, open_video
 from inference.media.writer import open_writer, stream_mp4
 
 if TYPE_CHECKING:
+    from inference.engine.pipeline import Pipeline
     from inference.engine.session import Session
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request describes the video that a command makes, whether it was typed or read from a record."""
+
+    settings: Settings
+    overrides: Sequence[str]
+    arguments: dict[str, Any]
+    """The arguments of `pipe.stream`: the prompt, and perhaps `image`, `video` or `endless`."""
+    join: bool = False
+    sources: Sequence[Path | None] = ()
+    """The files from which the request was read. Like its image or clip, they are never replaced."""
+    recorded_weights: Mapping[str, str] = field(default_factory=dict)
+    names_weights: bool = False
+    """Whether the command chooses weights itself. Only then may they differ from the recorded ones."""
 
 
 def is_first_rank() -> bool:
@@ -108,9 +126,7 @@ class Clip:
             changes.append(f"resampled from {fps:.3g} to {settings.fps:g} fps")
         if changes:
             say(f"note: in '{output}', the clip is {' and '.join(changes)}. '{path}' itself is not changed.")
-        silent = (
-            "a GIF" if output.suffix.lower() == ".gif" else "standard output" if output == STANDARD_OUTPUT else None
-        )
+        silent = "standard output" if output == STANDARD_OUTPUT else {".gif": "a GIF"}.get(output.suffix.lower())
         if stream.has_sound and silent:
             say(f"note: {silent} has no sound, so that of '{path}' is left out. An mp4 or a folder keeps it.")
         return cls(path, is_joined, None if silent else read_sound(path, settings.fps))
@@ -168,3 +184,54 @@ def write(session: "Session", output: Path, overwrite: bool, clip: Clip | None) 
     require(not session.source_failure, f"'{output}' has only the part of the video that its source could be read for.")
     if session.resume is not None:
         session.resume.discard()
+
+
+def _require_recorded_weights(request: Request, pipe: "Pipeline") -> None:
+    """Refuse a replay whose weights have changed by themselves. None are loaded for that."""
+    now = pipe.weights.fingerprints(pipe.check(**request.arguments))
+    changes = " and ".join(differences(request.recorded_weights, now, "weights"))
+    require(
+        request.names_weights or not changes,
+        f"Since the record, {changes}, so it would make another video. Restore the files, or accept them by naming "
+        f"them, as with model={request.settings.model.name} or model.weights=PATH.",
+    )
+    warn_if(changes, f"Since the record, {changes}.")
+
+
+def _stream(request: Request, output: Path, state: Path | None, overwrite: bool) -> "Session":
+    clip = Clip.of_call(request.arguments, request.settings, output, request.join)
+    from inference.engine.pipeline import Pipeline
+
+    pipe = Pipeline(request.settings, overrides=request.overrides)
+    if request.recorded_weights:
+        _require_recorded_weights(request, pipe)
+    session = pipe.stream(resume=state, **request.arguments)
+    try:
+        write(session, output, overwrite, clip)
+    except BaseException:
+        if state is not None and state.exists():
+            say("Repeat the command with --resume to carry on.")
+        raise
+    return session
+
+
+def generate(request: Request, output: Path | None, resume: bool, overwrite: bool) -> "Session":
+    """Stream a video into `output`, with its record beside it."""
+    clip = request.arguments.get("video")
+    require(clip or not request.join, "--join needs a clip. Add --video, or leave it out.")
+    if output == STANDARD_OUTPUT:
+        require(not resume, "A video on standard output saves no state. Leave out --resume, or write to a file.")
+        require(not sys.stdout.isatty(), "-o - would write the video to the terminal. Pipe it, as in `| ffplay -`.")
+        return _stream(request, output, None, overwrite)
+    output = output or default_output(resume)
+    with reserved(output, [*map(request.arguments.get, ("video", "image", "last_image")), *request.sources], overwrite):
+        state = state_folder(output)
+        require(
+            state.exists() or not resume,
+            f"There is no saved state at {state}. Check -o, or leave out --resume to start afresh.",
+        )
+        require(
+            resume or not state.exists(),
+            f"A stopped run saved its state in {state}. Add --resume to carry on, or delete it to start afresh.",
+        )
+        return _stream(request, output, state, overwrite)

@@ -117,9 +117,7 @@ class Layout:
 
     def fused(self, layers: Sequence[int] | None = None) -> Iterator[list[LinearSpec]]:
         """Yield the linears that make up each large module, in these layers or in all."""
-        if layers is None:
-            layers = range(self.layers)
-        for layer in layers:
+        for layer in range(self.layers) if layers is None else layers:
             for _, group in groupby(self.linears(layer), lambda linear: linear.module):
                 yield list(group)
 

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from inference.core.run import Route, RunKey
 
@@ -77,8 +77,8 @@ class Retained:
         return recent + len(older_sinks) + len(self.pinned) + holds_an_average
 
 
-@dataclass(frozen=True)  # which makes the members read-only, so that a job may compute them
-class Timeline(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class Timeline:
     """The part of a job from which a family makes its schedule."""
 
     chunks: int

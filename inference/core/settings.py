@@ -4,6 +4,7 @@ import copy
 import math
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import repeat
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -188,11 +189,8 @@ class Settings:
     @property
     def loras(self) -> tuple[tuple[str, float], ...]:
         """The file and the strength of each LoRA that `lora` names."""
-        files = _as_list(self.lora)
-        strengths = self.lora_strength
-        if not isinstance(strengths, list):
-            strengths = [strengths] * len(files)
-        return tuple((file, float(strength)) for file, strength in zip(files, strengths, strict=False))
+        strengths = self.lora_strength if isinstance(self.lora_strength, list) else repeat(self.lora_strength)
+        return tuple(zip(_as_list(self.lora), map(float, strengths), strict=False))
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -232,8 +230,7 @@ class Settings:
             all(isinstance(file, str) and file for file in files),
             f"lora={self.lora!r} must be a file, or a list such as [a.safetensors,b.safetensors].",
         )
-        strengths = strength if isinstance(strength, list) else [strength]
-        for value in strengths:
+        for value in strength if isinstance(strength, list) else [strength]:
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
             require(
                 is_number and abs(value) <= MAX_LORA_STRENGTH,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -30,7 +30,7 @@ def _returned_latents(changes: Any, latents: torch.Tensor) -> torch.Tensor:
         isinstance(returned, torch.Tensor),
         f"callback_on_step_end returned latents as a {type(returned).__name__}. Return a torch.Tensor.",
     )
-    return cast(torch.Tensor, returned)
+    return returned
 
 
 @dataclass

@@ -101,7 +101,7 @@ def compiles_whole_passes(job: Job) -> bool:
     settings = job.placed
     if settings.compile is not True or job.chunks < WHOLE_PASSES_FROM_CHUNKS:
         return False
-    runs_everything = job.clean_runs and not job.reuse.skippable_layers(settings.geometry.layers)
+    runs_everything = job.timeline.clean_runs and not job.reuse.skippable_layers(settings.geometry.layers)
     is_plain = job.ranks == 1 and not settings.offload and type(job.attention) in (Auto, Sdpa)
     suits_device = not job.shares_memory and (job.on_gpu or settings.model.dtype == "float32")
     is_steady = settings.family.has_steady_passes and job.storage.allows_steady_passes

@@ -102,13 +102,11 @@ def direction_for(chunk: int, cue: Cue, settings: Settings) -> Direction:
     """Check a cue's prompt, and return the direction in which only text is still to be encoded."""
     if cue.prompt is None:
         return Direction(chunk, cue, keeps_prompt=True)
-    direction = Direction(
-        chunk, cue, blend_chunks=round(cue.blend * settings.fps / settings.geometry.chunk_pixel_frames)
-    )
+    blend_chunks = round(cue.blend * settings.fps / settings.geometry.chunk_pixel_frames)
     if isinstance(cue.prompt, str):
-        return replace(direction, cleaned=cleaned_prompt(cue.prompt, settings))
+        return Direction(chunk, cue, cleaned=cleaned_prompt(cue.prompt, settings), blend_chunks=blend_chunks)
     check_embeds("prompt_embeds", cue.prompt, settings)
-    return replace(direction, cue=replace(cue, prompt=None), rows=cue.prompt[0].detach().clone())
+    return Direction(chunk, replace(cue, prompt=None), rows=cue.prompt[0].detach().clone(), blend_chunks=blend_chunks)
 
 
 def _places(cues: Sequence[Cue], settings: Settings, origin: Origin) -> Iterator[tuple[int, int]]:

@@ -67,9 +67,7 @@ def place(dit: LayeredDiT, settings: Settings, device: torch.device) -> LayeredD
 def load_dit(reader: DitReader, settings: Settings, device: torch.device) -> LayeredDiT:
     """Load the DiT's weights, and quantise them on the way if `quant` asks for it."""
     scheme = format_for(settings)
-    pack = None
-    if scheme and not reader.stored:
-        pack = _packer(reader, scheme, settings, device)
+    pack = _packer(reader, scheme, settings, device) if scheme and not reader.stored else None
     dit = reader.load(weights_device(settings, device), scheme, pack)
     return place(dit, settings, device)
 

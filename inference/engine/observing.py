@@ -108,7 +108,7 @@ def _measure(reader: DitReader, settings: Settings, prompts: Sequence[str], devi
     small = sum(file.stat().st_size for file in reader.files.paths) <= RESIDENT_BYTES
     dit = reader.load(device) if small else streamed_dit(reader, device)
     dit.attention = instantiate(settings.attention)
-    named = {}
+    named: dict[str, Tensor] = {}
     for module, inputs in observe(dit, reader.layout, settings, rows, device).items():
         require(
             inputs.mean_square.isfinite().all(),

@@ -159,7 +159,7 @@ class Pipeline:
         self.weights.check_prompts(job.texts, settings)
         self.cache.unshown.refuse_a_jump(given.prefix_latents)
         job.check()
-        settings.family.check_call(job, given.renoise)
+        settings.family.check_call(job.timeline, given.renoise)
         job = self.weights.fit(job)
         self.weights.check_memory(job)
         if "denoiser" not in self.objects and self.parallel.rank == 0:

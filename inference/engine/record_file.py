@@ -9,7 +9,7 @@ from typing import Any
 from inference.checkpoint.files import is_shallow
 from inference.core.cue import Cue
 from inference.engine.identity import fingerprint
-from inference.errors import InputError, require, warn_if
+from inference.errors import REASON, InputError, refusing, require, warn_if
 from inference.migrations.records import upgraded_record
 
 RECORD_FORMAT, RECORD_VERSION = "magiflow.record", 1
@@ -24,11 +24,15 @@ def file_entry(argument: str) -> str:
 def read_record(path: Path) -> dict[str, Any]:
     """Return a record in which the fields that a replay reads are checked, and present even if it is an old one."""
     damaged = f"'{path}' is damaged, or is no record. Give the .json file that was written beside a video."
-    try:
+    malformed = ValueError, KeyError, TypeError, AttributeError, RecursionError
+    unreadable = f"The record '{path}' cannot be read: {REASON}. Check the path."
+    with refusing(unreadable, OSError), refusing(damaged, *malformed):
         require(path.stat().st_size <= MAX_RECORD_BYTES, damaged)
         record: dict[str, Any] = json.loads(path.read_bytes())
         require(record["format"] == RECORD_FORMAT, damaged)
-        require(record["version"] <= RECORD_VERSION, f"'{path}' is from a newer magiflow. Upgrade to read it.")
+        is_known = record["version"] <= RECORD_VERSION
+    require(is_known, f"'{path}' is from a newer magiflow. Upgrade to read it.")
+    with refusing(damaged, *malformed):
         require(is_shallow(record["config"]), damaged)
         record = {"input": {}, "last_input": {}, "from_memory": [], "join": False, **upgraded_record(record)}
         require(isinstance(record["overrides"], list | None) and isinstance(record["endless"], bool), damaged)
@@ -45,12 +49,6 @@ def read_record(path: Path) -> dict[str, Any]:
         tables = (config["model"]["text_encoder"], record["objects"], record["weights"])
         require(all(isinstance(text, str) for text in texts) and all(isinstance(t, dict) for t in tables), damaged)
         require(all(isinstance(cue["seconds"], int | float) for cue in record["prompts"]), damaged)
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"The record '{path}' cannot be read: {error.strerror}. Check the path.") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise InputError(damaged) from None
     return record
 
 
@@ -122,9 +120,7 @@ def recorded_file(record: Mapping[str, Any], kind: str, folder: Path) -> Path:
     places = (named, Path(file.get("path", named)), folder / named, folder / named.name)
     found = [place for place in places if place.is_file()]
     require(found, f"The record's {kind} '{named}' is missing. Give it with {flag}.")
-    same = next((place for place in found if file.get("fingerprint") in (None, fingerprint([place]))), None)
-    if same is None:
-        raise InputError(
-            f"The {kind} '{found[0]}' has changed since the record. To use it anyway, name it with {flag}."
-        )
-    return same
+    for place in found:
+        if file.get("fingerprint") in (None, fingerprint([place])):
+            return place
+    raise InputError(f"The {kind} '{found[0]}' has changed since the record. To use it anyway, name it with {flag}.")

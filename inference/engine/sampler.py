@@ -136,9 +136,8 @@ class Sampler:
             (velocity,) = self.denoiser([run], self.cache)
             assert velocity is not None
             self._count([run])
-            self.store.predictions = {
-                chunk: Predictions(self.diffusion.prediction(flight, velocity, self.clock), given)
-            }
+            foreseen = self.diffusion.prediction(flight, velocity, self.clock)
+            self.store.predictions = {chunk: Predictions(foreseen, given)}
 
     def _follow_script(self) -> range:
         """Return the chunks that are in flight at this step, after telling the script that they have begun.
@@ -210,10 +209,7 @@ class Sampler:
                 require(may_wait, f"{self.policy} skipped chunk {flight.chunk}'s first step.")
             if chosen is False:
                 continue
-            if isinstance(chosen, Tensor):
-                running[flight.chunk] = chosen.flatten().nonzero()[:, 0]
-            else:
-                running[flight.chunk] = None
+            running[flight.chunk] = chosen.flatten().nonzero()[:, 0] if isinstance(chosen, Tensor) else None
             self.tally.computed_steps.setdefault(self._chunks_before + flight.chunk, []).append(self.step)
         return running
 

@@ -101,9 +101,8 @@ class Weights:
             if not reads_checkpoint(settings):
                 cache.drop("dit")
                 return instantiate(settings.denoiser, settings=settings, device=device)
-            return configure(
-                cache.get("dit", key, lambda: load_dit(files.take_checkpoint(), settings, device)), settings
-            )
+            dit = cache.get("dit", key, lambda: load_dit(files.take_checkpoint(), settings, device))
+            return configure(dit, settings)
 
         return cache.get("denoiser", (key, settings.attention, settings.compile), build)
 

@@ -13,11 +13,6 @@ from inference.media.image import open_image, read_image
 from inference.media.video import clip_length, frames_of, iter_clip
 
 
-def is_one_way(video: Any) -> bool:
-    """Return whether a video is an iterable that is no path, list or array, and so can be read only once."""
-    return isinstance(video, Iterable) and not isinstance(video, str | list | tuple) and not hasattr(video, "ndim")
-
-
 @dataclass(frozen=True, eq=False)
 class Footage:
     """A source that has been checked, but not read. Frames from memory are taken to be at `fps` already."""
@@ -34,8 +29,8 @@ class Footage:
     def open(cls, video: Any, height: int, width: int, fps: float, fit: str) -> "Footage":
         if isinstance(video, str | os.PathLike):
             return cls(os.path.abspath(video), height, width, fps, fit, clip_length(video, fps))
-        if is_one_way(video):
-            return cls(video, height, width, fps, fit, None)
+        if isinstance(video, Iterable) and not isinstance(video, list | tuple) and not hasattr(video, "ndim"):
+            return cls(video, height, width, fps, fit, None)  # it can be read only once
         frames = frames_of(video)
         open_image(frames[0])
         return cls(frames, height, width, fps, fit, len(frames))

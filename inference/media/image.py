@@ -172,8 +172,7 @@ def _to_srgb(image: Image.Image, profile: Colours | bytes | None, name: str) -> 
             srgb = ImageCms.createProfile("sRGB")
             converted = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
         except ImageCms.PyCMSError as error:  # viewers ignore such a profile too, so the picture is the one they show
-            message = f"{name} has an unusable colour profile ({error}), so its colours are taken as sRGB."
-            warn(message)
+            warn(f"{name} has an unusable colour profile ({error}), so its colours are taken as sRGB.")
         else:
             assert converted is not None  # None only when converting in place
             return converted

@@ -190,22 +190,20 @@ def _timed_shots(timed: Iterable[_Timed]) -> list[Shot]:
                 "Give each prompt a later time than the one before."
             )
         keeps_prompt = cues and options and not text.strip()
-        cues.append(
-            checked_cue(float(seconds), None if keeps_prompt else _checked(text.strip(), place), options, place)
-        )
+        prompt = None if keeps_prompt else _checked(text.strip(), place)
+        cues.append(checked_cue(float(seconds), prompt, options, place))
     return [Shot(cues[0].prompt, changes=tuple(cues[1:]), options=tuple(cues[0].options.items()))] if cues else []
 
 
 def _table_shots(rows: Iterator[tuple[str, dict[str, str]]], name: str, folder: Path) -> Iterable[Shot]:
     """Return a video for each row, or one video if the table has a column of times."""
-    first = list(itertools.islice(rows, 1))
-    times = next((column for _, row in first for column in TIME_COLUMNS if column in row), None)
+    rows, ahead = itertools.tee(rows)
+    _, first = next(ahead, ("", {}))
+    times = next((column for column in TIME_COLUMNS if column in first), None)
     if times is None:
-        return _entries_shots(itertools.chain(first, rows), name, folder)
-    _check_unread(first[0][1].keys() - {"prompt", times}, name, f"prompt and {times}")
-    return _timed_shots(
-        _timed(place, _time_in(row[times], place), row["prompt"]) for place, row in itertools.chain(first, rows)
-    )
+        return _entries_shots(rows, name, folder)
+    _check_unread(first.keys() - {"prompt", times}, name, f"prompt and {times}")
+    return _timed_shots(_timed(place, _time_in(row[times], place), row["prompt"]) for place, row in rows)
 
 
 def _time_in(cell: str, place: str) -> float:

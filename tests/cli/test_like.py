@@ -152,7 +152,7 @@ def test_a_records_overrides_are_never_composed():
     ],
 )
 def test_an_edit_that_is_not_read_says_where_to_make_it(edit, given, warning, monkeypatch, capsys):
-    monkeypatch.setattr("inference.cli.generate.generate", lambda *arguments: None)
+    monkeypatch.setattr("inference.cli.writing.generate", lambda *arguments: None)
     Path("a.json").write_text(json.dumps(json.loads((RELEASED / "draft.mp4.json").read_bytes()) | edit))
     assert main(["generate", "--like", "a.json"]) == 0
     assert warning in capsys.readouterr().err
@@ -171,7 +171,7 @@ def test_an_edit_that_is_not_read_says_where_to_make_it(edit, given, warning, mo
     ],
 )
 def test_an_edit_of_the_config_that_is_not_read_gives_a_warning(edit, warning, monkeypatch, capsys):
-    monkeypatch.setattr("inference.cli.generate.generate", lambda *arguments: None)
+    monkeypatch.setattr("inference.cli.writing.generate", lambda *arguments: None)
     record = json.loads((RELEASED / "draft.mp4.json").read_bytes())
     Path("a.json").write_text(json.dumps(record | {"config": record["config"] | edit}))
     assert main(["generate", "--like", "a.json"]) == 0
@@ -282,7 +282,7 @@ def test_join_puts_the_continuation_right_after_the_clip_and_a_replay_notices_ch
     ("edit", "given"), [({"objects": {"reuse": "Mine()"}}, "reuse=none"), ({"from_memory": ["latents"]}, "seed=3")]
 )
 def test_what_a_record_cannot_hold_needs_something_in_its_place(edit, given, monkeypatch, capsys):
-    monkeypatch.setattr("inference.cli.generate.generate", lambda *arguments: None)
+    monkeypatch.setattr("inference.cli.writing.generate", lambda *arguments: None)
     Path("a.json").write_text(json.dumps(json.loads((RELEASED / "draft.mp4.json").read_bytes()) | edit))
     assert main(["generate", "--like", "a.json"]) == 2
     assert f"give {given.split('=')[0]}= in its place" in capsys.readouterr().err

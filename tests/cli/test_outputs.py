@@ -12,7 +12,7 @@ from PIL import Image
 
 from inference import InputError
 from inference.cli.main import main
-from inference.cli.writing import Clip, default_output, reserved
+from inference.cli.writing import Clip, default_output, expected_seconds, reserved
 from inference.config.compose import compose
 from inference.engine.session import Session
 from inference.media import outputs
@@ -198,6 +198,17 @@ def test_a_link_to_a_folder_stays_a_link():
     assert os.listdir("disk") == ["frames"]
     assert Path("frames").is_symlink()
     np.testing.assert_array_equal([Image.open(file) for file in outputs.media_files(Path("frames"))], numbered(2))
+
+
+@pytest.mark.parametrize(
+    ("length", "seconds"),
+    [("seed=0", 6), ("seconds=null", 6), ("preset=short", 1), ("num_frames=48", 2), ("seconds=9", 6)],
+)
+def test_prompts_take_turns_over_the_length_that_a_restyled_video_gets(length, seconds):
+    Path("preset").mkdir()
+    Path("preset/short.yaml").write_text("# @package _global_\nseconds: 1\n")
+    overrides = ["model=micro_wan", "strength=0.5", "fps=24", length]
+    assert expected_seconds(compose(overrides), overrides, save(Path("clip.mp4"), numbered(144))) == seconds
 
 
 def test_a_joined_folder_gets_the_sound_and_a_gif_says_that_it_has_none(capsys):
