@@ -1,5 +1,6 @@
 """Attention over a part of the keys, with the log-sum-exp by which such parts are put together."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ def blocked_part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | N
     """Compute one part of an attention with plain matrix products, for a CPU with bf16 units."""
     part = Part(queries.new_empty(queries.shape), queries.new_empty(queries.shape[:3], dtype=torch.float32))
     count, together = queries.shape[1], BLOCK_LOGITS // (queries.shape[2] * keys.shape[2])
-    groups = equal_parts(count, together) if min(count, together) > 1 else range(count)
+    groups: Sequence[slice | int] = equal_parts(count, together) if min(count, together) > 1 else range(count)
     for heads in product(range(len(queries)), groups):
         seen = (keys[heads], values[heads], None if bias is None else bias[heads])
         part.log_mass[heads] = attend_head(queries[heads], [seen], part.result[heads])

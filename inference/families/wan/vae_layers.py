@@ -42,8 +42,8 @@ class Activate(Fusable):
         slab = (SLAB_VALUES if rows.is_cpu else SLAB_VALUES_ON_GPU) // rows.shape[1]
         padded = rows.new_empty(len(past) + len(rows), rows.shape[1])
         padded[: len(past)] = past
-        for some, target in zip(rows.split(slab), padded[len(past) :].split(slab), strict=True):
-            target.copy_(self.activated(some))
+        for start in range(0, len(rows), slab):
+            padded[len(past) + start :][:slab] = self.activated(rows[start : start + slab])
         return padded
 
 

@@ -4,9 +4,9 @@
     python -m scripts.benchmarks.features --models skyreels_1.3b --through command server --rows "cue=*"
     python -m scripts.benchmarks.features device=cuda --layers 30    # overrides come first
 
-Python times steady chunks with a full window, and the command and the server whole videos. Each row takes turns with the
-default, and gets the median of the pairs' ratios. The default's own row shows the noise. A feature that the model or
-the device refuses is listed with the reason. docs/results/benchmarks.md has results.
+Python times steady chunks with a full window, and the command and the server whole videos. Each row takes turns with
+the default, and gets the median of the pairs' ratios. The default's own row shows the noise. A feature that the model
+or the device refuses is listed with the reason. docs/results/benchmarks.md has results.
 """
 
 import argparse
