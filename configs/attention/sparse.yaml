@@ -1,3 +1,3 @@
 _target_: inference.attention.sparse.Sparse
 keep: 0.25 # the share of other chunks' tiles that is computed
-tile: null # the keys in a tile; by default 64 at the released models' sizes
+tile: auto # the keys in a tile: 64 at the released models' sizes; their chunks under 1,024 tokens stay dense

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from torch import Tensor
 
 from inference.attention.packaged import PackagedKernel
-from inference.errors import InputError, require_choice
+from inference.errors import REASON, refusing, require_choice
 
 VERSIONS = MappingProxyType(
     {
@@ -26,13 +26,9 @@ class FlashAttention(PackagedKernel):
     def __init__(self, version: int = 2) -> None:
         require_choice("attention.version", version, tuple(VERSIONS))
         module, remedy = VERSIONS[version]
-        try:
+        problem = f"attention=flash needs FlashAttention {version}, which cannot be imported: {REASON}"
+        with refusing(f"{problem}. {remedy}, or use attention=auto.", ImportError, AttributeError):
             self._function = importlib.import_module(module).flash_attn_func
-        except (ImportError, AttributeError) as error:
-            raise InputError(
-                f"attention=flash needs FlashAttention {version}, which cannot be imported: {error}. "
-                f"{remedy}, or use attention=auto."
-            ) from error
 
     def kernel(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         # By keyword, because the versions order their arguments differently. Some also return the log-sum-exp.

@@ -28,6 +28,8 @@ HEAD_VALUES = 1 << 18
 """A CPU takes one KV head at a time once its keys have so many values, so that its sorted copies stay in cache."""
 LARGE_TILE = 32
 """Tiles this large let eight times as many queries share a choice, so that gathering is cheap beside the products."""
+WIDE_HEAD = 128
+"""The head size of the released models. The built-in ones are narrower, and are there to show what tiles lose."""
 
 
 class Tiles(NamedTuple):
@@ -95,8 +97,11 @@ class Sparse:
     """
 
     keep: float = 0.25
-    tile: int | None = None
-    """The keys in a tile. By default 64, or as many fewer as leave 32 tiles to a chunk."""
+    tile: int | str | None = None
+    """The keys in a tile. None is 64, or as many fewer as leave 32 tiles to a chunk.
+
+    So is `auto`, but where small tiles would make a released model slower, it attends densely.
+    """
 
     @property
     def tolerance(self) -> float:
@@ -107,7 +112,7 @@ class Sparse:
     def __post_init__(self) -> None:
         valid = isinstance(self.keep, int | float) and not isinstance(self.keep, bool) and 0 <= self.keep <= 1
         require(valid, f"attention.keep={self.keep} must be a share from 0 to 1, such as 0.25.")
-        if self.tile is not None:
+        if self.tile not in (None, "auto"):
             require_whole("attention.tile", self.tile, 2, 4096)
 
     def __call__(self, queries: Tensor, blocks: Sequence[KV]) -> Tensor:
@@ -115,12 +120,19 @@ class Sparse:
 
     def tile_sizes(self, geometry: Geometry, queries: int) -> tuple[int, int]:
         """Return the size of a tile of queries, which splits them as equally as it can, and that of a tile of keys."""
-        tile = self.tile or min(64, max(2, 1 << geometry.chunk_tokens.bit_length() >> 6))
+        usual = min(64, max(2, 1 << geometry.chunk_tokens.bit_length() >> 6))
+        tile = self.tile if isinstance(self.tile, int) else usual
         most = tile * (8 if tile >= LARGE_TILE else 1)
         return math.ceil(queries / math.ceil(queries / most)), tile
 
-    def _kept(self, tiles: ArrayLike) -> NDArray[np.int64]:
-        return np.ceil(np.multiply(tiles, self.keep) - 1e-9).astype(np.int64)
+    def stays_dense(self, geometry: Geometry) -> bool:
+        """Return whether `tile=auto` drops nothing at this size, since gathering would cost more than it saves."""
+        _, tile = self.tile_sizes(geometry, geometry.chunk_tokens)
+        return self.tile == "auto" and tile < LARGE_TILE and geometry.head_size >= WIDE_HEAD
+
+    def _kept(self, geometry: Geometry, tiles: ArrayLike) -> NDArray[np.int64]:
+        share = 1 if self.stays_dense(geometry) else self.keep
+        return np.ceil(np.multiply(tiles, share) - 1e-9).astype(np.int64)
 
     def pairs(self, geometry: Geometry, queries: int, own: int, others: ArrayLike) -> NDArray[np.int64]:
         """Return the pairs of a query and a key in one call, given the numbers of the run's own keys and of others.
@@ -129,7 +141,7 @@ class Sparse:
         """
         query_tile, tile = self.tile_sizes(geometry, queries)
         tiles, spare = np.divmod(others, tile)
-        kept, query_tiles = self._kept(tiles), math.ceil(queries / query_tile)
+        kept, query_tiles = self._kept(geometry, tiles), math.ceil(queries / query_tile)
         sparse = query_tiles * query_tile * (own + spare + kept * tile + tiles - kept) + query_tiles * tiles // 2
         return np.where(kept < tiles, sparse, queries * np.add(own, others))
 
@@ -138,9 +150,8 @@ class Sparse:
         queries = geometry.heads * geometry.chunk_tokens * geometry.head_size * (geometry.itemsize if on_gpu else FP32)
         most = 2 * (GATHERED_VALUES_ON_GPU if on_gpu else GATHERED_VALUES) * geometry.itemsize
         one = self.keep * seen_bytes * geometry.heads / geometry.kv_heads
-        gathered = min(
-            max(most, one), one * geometry.chunk_tokens / self.tile_sizes(geometry, geometry.chunk_tokens)[0]
-        )
+        query_tile, _ = self.tile_sizes(geometry, geometry.chunk_tokens)
+        gathered = min(max(most, one), one * geometry.chunk_tokens / query_tile)
         return max(2 * seen_bytes, seen_bytes + 3 * queries + gathered)
 
     def self_attention(self, queries: Tensor, blocks: Sequence[KV], site: Site) -> Tensor:
@@ -148,7 +159,7 @@ class Sparse:
         kv_heads, tokens, seen = len(own.keys), queries.shape[1], sum(block.keys.shape[1] for block in others)
         site.tally.attended_pairs += int(self.pairs(site.geometry, tokens, own.keys.shape[1], seen))
         query_tile, tile = self.tile_sizes(site.geometry, tokens)
-        kept = int(self._kept(seen // tile))
+        kept = int(self._kept(site.geometry, seen // tile))
         if kept == seen // tile:
             return auto_attention(queries, blocks)
         require(

@@ -27,6 +27,7 @@ EARLIER_VALUES = (
     ("reuse", "plan", "balanced", "balanced2"),
     ("kv", "cut", "on_entry", "always"),
     ("kv", "limit", 100, None),
+    ("attention", "tile", None, "auto"),
 )
 """A group, a key, what a preset once gave it, and what it has now. Other methods used to inherit FlowCache's `cut`."""
 

@@ -17,6 +17,7 @@ from inference.media.prompts import Shot
 
 NATIVE = "inference.kv.compressor.Native"
 FULL = "inference.kv.compressor.Full"
+SPARSE = "inference.attention.sparse.Sparse"
 WITHOUT_EFFECT = ("seed", "progress", "cache_dir", "save_every_seconds", "check_memory", "check_colours")
 """Keys that do not tell two settings apart. The seed belongs to the case."""
 LOSSY = ("preset", "reuse", "kv", "quant")
@@ -73,6 +74,10 @@ class Setting:
         config = {key: value for key, value in asdict(placed(self.settings)).items() if key not in WITHOUT_EFFECT}
         if config["kv"].get("offload") == AUTO:
             config["kv"]["offload"] = False
+        attention = self.settings.attention
+        is_auto = attention["_target_"] == SPARSE and attention.get("tile") == AUTO
+        if is_auto and not instantiate(attention).stays_dense(self.settings.geometry):
+            config["attention"]["tile"] = None
         config["model"]["text_encoder"].pop("cache_dir", None)
         for group in ("reuse", "kv"):  # kv.budget=1 is kv.budget=1.0
             config[group] = {key: _plain_number(value) for key, value in config[group].items()}

@@ -1,6 +1,6 @@
 import math
 import random
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -10,10 +10,13 @@ from inference.attention import sparse
 from inference.attention.dense import join, sdpa_attention
 from inference.attention.sparse import Sparse
 from inference.attention.tiles import joined_positions, tile_order
-from inference.config.compose import compose
+from inference.config.compose import compose, instantiate
+from inference.config.replay import replay
 from inference.core.components import Site
 from inference.core.cost import Tally
 from inference.core.run import KV
+from inference.migrations.settings import as_begun
+from inference.sweep.setting import Setting
 
 PROMPT = "a red circle moves right"
 SMALL = {"num_frames": 32, "num_inference_steps": 4, "output_type": "latent"}
@@ -150,3 +153,33 @@ def test_a_gpu_agrees_with_the_cpu(draw, relative_error, seed, dtype):
     there = [KV(*(None if part is None else part.to("cuda", dtype) for part in block)) for block in blocks]
     got = method.self_attention(queries.to("cuda", dtype), there, site)
     assert relative_error(got, method.self_attention(queries, blocks, site)) < (1e-4 if method.keep else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_dense"),
+    [
+        ("model=causal_forcing_framewise size=416x240", True),
+        ("model=longlive2 size=416x256", True),
+        ("model=longlive2 size=416x256 attention.tile=null", False),
+        ("model=longlive2 size=416x256 attention.tile=16", False),
+        ("model=longlive size=416x240", False),
+        ("model=micro", False),
+    ],
+)
+def test_a_released_models_small_chunks_stay_dense_unless_tiles_are_asked_for(overrides, is_dense):
+    settings = compose(["attention=sparse", *overrides.split()])
+    method, geometry, size = instantiate(settings.attention), settings.geometry, settings.geometry.chunk_tokens
+    assert (method.pairs(geometry, size, size, size) == 2 * size**2) == is_dense
+    queries, *parts = torch.randn(5, 1, size, 8, generator=torch.Generator().manual_seed(0))
+    blocks, own = [KV(*parts[:2]), KV(*parts[2:])], range(size, 2 * size)
+    got = method.self_attention(queries, blocks, Site(0, 1, 0, "text", own, [range(size), own], geometry, Tally()))
+    assert torch.equal(got, sdpa_attention(queries, blocks)) == is_dense
+
+
+@pytest.mark.parametrize("size", ["416x240", "832x480"])
+def test_what_was_stored_before_auto_keeps_its_tiles(size):
+    typed = ["model=causal_forcing_framewise", f"size={size}", "attention=sparse"]
+    then, now = compose([*typed, "attention.tile=null"]), compose(typed)
+    assert replay(asdict(then), [], typed)[0].attention["tile"] is None
+    assert as_begun(now, asdict(then)).attention["tile"] is None
+    assert (Setting((), then).id == Setting((), now).id) == (size == "832x480")
