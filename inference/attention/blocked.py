@@ -33,7 +33,8 @@ def _logits(queries: Tensor, blocks: Sequence[HeadKV], rows: slice) -> Iterator[
     """Yield the logits in base 2 of each stretch of keys, with its values. Each overwrites the one before."""
     some, scale = queries[..., rows, :].contiguous(), LOG2_E * queries.shape[-1] ** -0.5
     count, product = some.shape[:-1].numel(), torch.addmm if some.ndim == 2 else torch.baddbmm
-    stretch = min(1 << (BLOCK_LOGITS // count).bit_length() - 1, max(keys.shape[-2] for keys, _, _ in blocks))
+    most_keys = 2 ** int(math.log2(BLOCK_LOGITS // count))
+    stretch = min(most_keys, max(keys.shape[-2] for keys, _, _ in blocks))
     scratch = some.new_empty(count * stretch)
     for keys, values, bias in blocks:
         for columns in _parts(keys.shape[-2], stretch):

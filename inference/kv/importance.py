@@ -18,7 +18,7 @@ UNITS = ("token", "frame", "chunk")
 WEIGHTINGS = ("no_weight", "hard_code", "exponential", "polynomial", "upper_convex_polynomial", "gaussian")
 LAST_QUERIES = 50
 POOLING_WIDTH = 7
-CACHED_SCORES = 2**17
+CACHED_SCORES = 2**18
 """A CPU takes the softmax of so many scores at a time, which stay in its cache."""
 
 
@@ -32,7 +32,8 @@ def attention_received(queries: Tensor, keys: Tensor) -> Tensor:
     received = keys.new_zeros(heads, length, dtype=torch.float32)
     for total, group, own in zip(received, groups, keys, strict=True):
         for block in group.split(block_rows(keys, len(group) * length), dim=1):
-            logits = reduce(torch.maximum, linear(block, own))
+            by_head = linear(block.flatten(0, 1), own).unflatten(0, block.shape[:2])  # a batch would copy the keys
+            logits = reduce(torch.maximum, by_head)
             for some in logits.split(max(1, CACHED_SCORES // length) if keys.is_cpu else len(logits)):
                 total += some.float().mul_(size**-0.5).softmax(1).sum(0)
     return received / queries.shape[1]
