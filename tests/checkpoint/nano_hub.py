@@ -33,16 +33,20 @@ def release():
     return {name: Served.of(content) for name, content in files.items()}
 
 
+def download_from(hub, cache, monkeypatch):
+    """Send the hub's client to this loopback hub, with no token, and give it an empty cache."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+
+
 @pytest.fixture
 def hub(release, tmp_path, monkeypatch):
     with Hub("some/one", release) as hub:
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        download_from(hub, tmp_path / "hub", monkeypatch)
         hub.waits = []
         for module in ("inference.checkpoint.network", "huggingface_hub.utils._http"):
             monkeypatch.setattr(f"{module}.time", SimpleNamespace(sleep=hub.waits.append))

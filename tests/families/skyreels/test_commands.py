@@ -6,7 +6,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import constants
 from PIL import Image
 
 import inference
@@ -17,6 +16,7 @@ from inference.families.wan.taehv import TinyDecoder
 from inference.selfcheck import speed
 from inference.sweep import load_results
 from scripts.checks.rehearsal.hub import Hub, Served
+from tests.checkpoint.nano_hub import download_from
 
 pytestmark = pytest.mark.slow
 
@@ -37,13 +37,7 @@ def hub(sky, tmp_path, monkeypatch):
     folders = [tmp_path / "vae", *(sky.root / name for name in ("transformer", "text_encoder", "tokenizer"))]
     files = {f"{one.name}/{file.name}": Served.of(file.read_bytes()) for one in folders for file in one.iterdir()}
     with Hub(REPOSITORY, files) as hub:
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        download_from(hub, tmp_path / "hub", monkeypatch)
         yield hub
 
 
