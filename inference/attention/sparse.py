@@ -98,9 +98,9 @@ class Sparse:
 
     keep: float = 0.25
     tile: int | str | None = None
-    """The keys in a tile. None is 64, or as many fewer as leave 32 tiles to a chunk.
+    """The number of keys in a tile. With None or `auto` it is 64, or as many fewer as leave 32 tiles to a chunk.
 
-    So is `auto`, but where small tiles would make a released model slower, it attends densely.
+    With `auto`, a released model attends densely where that would leave fewer than 32 keys in a tile.
     """
 
     @property

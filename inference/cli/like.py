@@ -26,7 +26,10 @@ STAND_INS = MappingProxyType(
         "text_encoder": "model",
     }
 )
-"""What a command gives in place of an argument from Python, which no record holds. Others have a key of their name."""
+"""This table names the key that replaces each argument from Python, since a record cannot hold those.
+
+An argument that is not listed is replaced by the key of its own name.
+"""
 
 
 def replayed(args: argparse.Namespace, prompt: Any, inputs: Mapping[str, Path], overrides: Sequence[str]) -> Request:

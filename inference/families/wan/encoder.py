@@ -36,15 +36,15 @@ class Stage(nn.Module):
     def __init__(self, name: str, source: Any) -> None:
         super().__init__()
         self.layers = nn.ModuleList(_layers(name, [*source.resnets, source.downsampler]))
-        self.in_time, self.in_space = source.avg_shortcut.factor_t, source.avg_shortcut.factor_s
+        self.time_factor, self.space_factor = source.avg_shortcut.factor_t, source.avg_shortcut.factor_s
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
         result = x
         for layer in self.layers:
             result = layer(result, memory)
-        if len(x) % self.in_time:  # the video's first frame is averaged with zeros
+        if len(x) % self.time_factor:  # the video's first frame is averaged with zeros
             x = torch.cat([torch.zeros_like(x), x])
-        factors = {"t": self.in_time, "y": self.in_space, "x": self.in_space}
+        factors = {"t": self.time_factor, "y": self.space_factor, "x": self.space_factor}
         folded = rearrange(x, "(f t) (h y) (w x) c -> f h w (c t y x)", **factors)
         return result + folded.view(*result.shape, -1).mean(-1)
 
